@@ -177,6 +177,26 @@ def test_many_experts(make, experts):
     assert_grouped(make, torch.float16, [*counts[:-1], 3], 24, 40, scatter=True)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("experts", [65, 97, 256, 1100])
+def test_many_experts_with_several_tiles_each(make, experts):
+    counts = (make.integers(0, 300, experts) * (make.integers(0, experts, experts) < 24)).tolist()
+    assert_grouped(make, torch.float16, [1, *counts[2:], 129], 136, 40, spare_rows=5)
+
+
+@pytest.mark.parametrize("excess", [1, 500, 2**31, 2**40])
+@pytest.mark.parametrize("guilty", [0, 100, 103, 104, 255])
+def test_counts_past_the_rows_are_cut_off_among_many_experts(cuda, guilty, excess):
+    if tier(cuda) == "torch":
+        pytest.skip("the torch tier reads counts on the host, and refuses these")
+    make, rows = Maker(cuda), 256 * 40
+    x, weights = whole(make, make.dtype, rows, 40), whole(make, make.dtype, 256, 24, 40)
+    counts = torch.full((256,), 40, device=cuda)
+    counts[guilty] += excess
+    kept = counts.cumsum(0).clamp(max=rows).diff(prepend=counts.new_zeros(1))
+    assert_exact(ex.group_gemm(x, weights, counts, 24), grouped_answer(x, weights, kept.tolist()))
+
+
 @pytest.mark.parametrize(("columns", "depth"), [(0, 8), (8, 0), (1, 1), (13, 77)])
 def test_groups_with_tiny_or_odd_matrices(make, columns, depth):
     assert_grouped(make, torch.float16, [3, 0, 40], columns, depth, spare_rows=2)

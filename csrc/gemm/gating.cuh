@@ -24,7 +24,7 @@ EX_DEVICE float apply_gating(const Gating& gating, float gate, float up) {
 // Leaves the results in `gate`. The common case is tested once, outside the loop.
 template <int kCount>
 EX_DEVICE void apply_gating(const Gating& gating, float* gate, const float* up) {
-  if (gating.is_swiglu()) {
+  if (__builtin_expect(gating.is_swiglu(), 1)) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) gate[i] = swiglu(gate[i], up[i]);
   } else {

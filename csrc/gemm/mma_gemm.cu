@@ -17,7 +17,6 @@ struct TallTile {
   static constexpr bool kSplitsDepth = false;
 };
 
-constexpr int kBand = 8;
 constexpr int kMinSplitDepth = 512;
 
 int column_tiles(const GemmParams& p) { return ceil_div(p.projection.columns, tile_columns(p.projection)); }
@@ -66,10 +65,11 @@ void launch_tiles(const GemmParams& p, int splits, const Stream& stream) {
   static_assert(
       Mma::kTier >= 80 ? Gemm::kSharedBytes <= 99 << 10 : Gemm::kSharedBytes * Shape::kBlocksPerSm <= 64 << 10,
       "a block must fit sm_86, and all of an SM's blocks a T4");
-  const TileGrid grid{Shape::kRows, Gemm::kRowStep, column_tiles(p), kBand};
+  const TileGrid grid = Gemm::grid(column_tiles(p));
   const dim3 cluster(1, needs_partial_sums(splits, stream.device) ? 1 : splits);
   launch(gemm_mma_kernel<Mma, Shape, kForm>,
-         {dim3(grid.max_tiles(p), splits), dim3(Gemm::kThreads), Gemm::kSharedBytes, cluster}, stream, p, grid);
+         {dim3(grid.max_tiles(p), splits), dim3(Gemm::kThreads), Gemm::kSharedBytes, cluster}, stream, p,
+         grid.column_tiles);
 }
 
 template <typename Mma, WeightForm kForm>

@@ -38,6 +38,9 @@ struct MmaGemm {
   using WeightCopy = std::conditional_t<kForm == WeightForm::kInt4, Int4Copy<T, kDepth>, OperandCopy<Weights>>;
   using Sums = float[kRowBlocks][kColumnBlocks][8];
 
+  // Made in the kernel, so that most of the walk's divisions are by constants.
+  static EX_HOST_DEVICE TileGrid grid(int column_tiles) { return {Shape::kRows, kRowStep, column_tiles, /*band=*/8}; }
+
   static EX_DEVICE int warp_row() { return threadIdx.x / 32 / kColumnWarps * 16; }
   static EX_DEVICE int warp_column() { return threadIdx.x / 32 % kColumnWarps * kColumnBlocks * 16; }
 
@@ -188,20 +191,20 @@ struct MmaGemm {
   }
 
   // Goes through shared memory, so that each row leaves in whole lines.
+  template <bool kGated>
   static EX_DEVICE void store(const GemmParams& p, const GemmTile& tile, uint32_t shared, Sums& sums) {
-    const Projection& projection = p.projection;
-    const SharedTile<kTileWeightRows> staging{shared};
-    const int columns = tile_columns(projection), row_chunks = columns / 8, pass_rows = kThreads / row_chunks;
-    const int own_row = threadIdx.x / row_chunks, chunk = threadIdx.x % row_chunks;
+    constexpr int kColumns = kTileWeightRows / (kGated ? 2 : 1), kRowChunks = kColumns / 8;
+    constexpr int kPassRows = kThreads / kRowChunks;
+    const SharedTile<kColumns> staging{shared};
+    const int own_row = threadIdx.x / kRowChunks, chunk = threadIdx.x % kRowChunks;
     // All loads start here, so that they overlap. Each of a row's threads looks up the target of one pass.
     float scales[kRowBlocks][2];
 #pragma unroll
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
       scales[i / 2][i % 2] = row_scale(p, tile, warp_row() + i / 2 * kRowStep + Mma::row(i % 2));
     }
-    const int own_target = target_row(p, tile, own_row + chunk * pass_rows);
+    const int own_target = target_row(p, tile, own_row + chunk * kPassRows);
     static_assert(Shape::kRows <= kThreads, "or there would be more passes than a row has threads");
-    if (projection.bias.data) add_bias(projection, tile, sums);
     __syncthreads();
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) {
@@ -211,15 +214,15 @@ struct MmaGemm {
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
           const float scale = scales[m][i / 2 % 2];
-          ptx::store_shared(staging.element(first_row + Mma::row(i / 2 % 2), first_column + Mma::column(i)),
-                            pack_pair<T>(block[i] * scale, block[i + 1] * scale));
+          const uint32_t place = staging.block_chunk(first_row, first_column, Mma::row(i / 2 % 2), i / 4);
+          ptx::store_shared(place + Mma::column(0) * 2, pack_pair<T>(block[i] * scale, block[i + 1] * scale));
         }
       };
 #pragma unroll
       for (int n = 0; n < kColumnBlocks; n += 2) {
         const int column = warp_column() + 16 * n;
-        if (kForm != WeightForm::kRowMajor && projection.gating) {
-          apply_gating<8>(projection.gating, sums[m][n], sums[m][n + 1]);
+        if constexpr (kGated) {
+          apply_gating<8>(p.projection.gating, sums[m][n], sums[m][n + 1]);
           stage_block(sums[m][n], column / 2);
         } else {
           stage_block(sums[m][n], column);
@@ -228,22 +231,34 @@ struct MmaGemm {
       }
     }
     __syncthreads();
-#pragma unroll 4
-    for (int pass = 0; pass * pass_rows < tile.rows; ++pass) {
-      store_chunk(p, __shfl_sync(kAllLanes, own_target, pass, row_chunks), tile.column_tile * columns + chunk * 8,
-                  ptx::load_shared(staging.chunk(own_row + pass * pass_rows, chunk)));
+    constexpr int kBatch = 32 / kPassRows;  // passes whose loads overlap
+#pragma unroll 1
+    for (int first = 0; first * kPassRows < tile.rows; first += kBatch) {
+      uint4 chunks[kBatch];
+      int targets[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        chunks[i] = ptx::load_shared(staging.chunk(own_row, chunk) + (first + i) * kPassRows * staging.kRowBytes);
+        targets[i] = __shfl_sync(kAllLanes, own_target, first + i, kRowChunks);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) store_chunk(p, targets[i], tile.column_tile * kColumns + chunk * 8, chunks[i]);
     }
   }
 };
 
 template <typename Mma, typename Shape, WeightForm kForm>
-__global__ void __launch_bounds__(128, Shape::kBlocksPerSm) gemm_mma_kernel(const GemmParams p, const TileGrid grid) {
+__global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
+    gemm_mma_kernel(const GemmParams p, const int column_tiles) {
   if constexpr (builds_tier(Mma::kTier)) {
     using Gemm = MmaGemm<Mma, Shape, kForm>;
     extern __shared__ __align__(128) uint8_t stages[];
     ptx::begin_kernel();
     GemmTile tile;
-    if (!TileWalk().find(p, grid, blockIdx.x, tile)) return;
+    const TileGrid grid = Gemm::grid(column_tiles);
+    TileWalk walk;
+    walk.skip_towards(p, grid, blockIdx.x);
+    if (!walk.find(p, grid, blockIdx.x, tile)) return;
     typename Gemm::Sums sums = {};
     if constexpr (Mma::kTier == 70) {  // Volta's fragments leave no register to hold the tile through the loop
       __shared__ GemmTile parked;
@@ -259,7 +274,12 @@ __global__ void __launch_bounds__(128, Shape::kBlocksPerSm) gemm_mma_kernel(cons
         return Gemm::store_with_cluster(p, tile, reinterpret_cast<float*>(stages), sums);
       if (gridDim.y > 1) return Gemm::store_partial(p, tile, sums);
     }
-    Gemm::store(p, tile, ptx::shared_address(stages), sums);
+    if (p.projection.bias.data) Gemm::add_bias(p.projection, tile, sums);
+    if (kForm != WeightForm::kRowMajor && p.projection.gating) {
+      Gemm::template store<true>(p, tile, ptx::shared_address(stages), sums);
+    } else {
+      Gemm::template store<false>(p, tile, ptx::shared_address(stages), sums);
+    }
   } else {
     __trap();
   }

@@ -32,21 +32,22 @@ struct WeightRow {
         up(projection.gating && row / 16 % 2) {}
 };
 
-// Rows with k along them: activations, and [N][K] weights. A null row is past the edge, and reads as zeros.
+// Rows with k along them: activations, and [N][K] weights. Those past the edge read as zeros.
 template <int kRows, int kDepth, int kThreads>
 struct RowSource {
   using Share = CopyShare<kRows, kDepth, kThreads>;
   const uint16_t* rows[Share::kPasses];
+  int valid_passes = 0;
 
   static EX_DEVICE RowSource activations(const GemmParams& p, const GemmTile& tile) {
     RowSource source;
 #pragma unroll
     for (int pass = 0; pass < Share::kPasses; ++pass) {
-      source.rows[pass] = nullptr;
-      if (Share::row(pass) >= tile.rows) continue;
-      const int row = tile.first_row + Share::row(pass);
+      // Clamped, because behind a branch each load of an index would wait for the one before.
+      const int row = tile.first_row + min(Share::row(pass), tile.rows - 1);
       source.rows[pass] =
           static_cast<const uint16_t*>(p.x) + (p.source_rows ? p.source_rows[row] : row) * p.x_stride + Share::column();
+      source.valid_passes += Share::row(pass) < tile.rows;
     }
     return source;
   }
@@ -56,15 +57,15 @@ struct RowSource {
 #pragma unroll
     for (int pass = 0; pass < Share::kPasses; ++pass) {
       const WeightRow row(projection, tile.column_tile, Share::row(pass));
-      const int64_t offset = projection.weights.offset(tile.group, row.column, row.up) + Share::column();
-      source.rows[pass] =
-          row.column < projection.columns ? static_cast<const uint16_t*>(projection.weights.data) + offset : nullptr;
+      source.rows[pass] = static_cast<const uint16_t*>(projection.weights.data) +
+                          projection.weights.offset(tile.group, row.column, row.up) + Share::column();
+      source.valid_passes += row.column < projection.columns;
     }
     return source;
   }
 
   EX_DEVICE bool valid(const Projection& projection, int pass, int k) const {
-    return rows[pass] && k + Share::column() < projection.depth;
+    return pass < (k + Share::column() < projection.depth ? valid_passes : 0);
   }
   EX_DEVICE const void* chunk(const Projection&, int pass, int k) const { return rows[pass] + k; }
 };

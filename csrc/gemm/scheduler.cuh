@@ -63,6 +63,30 @@ class TileWalk {
     return true;
   }
 
+  // Before the first `find`, if that may be far ahead. Each lane adds up a run of groups, so one scan passes all the
+  // runs before the tile's. It also stops where the counts first exceed the rows, and leaves the clamping to `find`.
+  EX_DEVICE void skip_towards(const GemmParams& p, const TileGrid& grid, int index) {
+    if (p.groups <= 64) return;
+    const int run = ceil_div(p.groups, 32), first = lane_index() * run;
+    int64_t rows = 0;
+    unsigned row_tiles = 0;
+#pragma unroll 4
+    for (int i = 0; i < run; ++i) {
+      const int asked = p.counts.clamped(min(first + i, p.groups - 1), 0, p.rows);  // no branch, so the loads overlap
+      const unsigned count = first + i < p.groups ? asked : 0;
+      rows += count;
+      row_tiles += ceil_div(count, static_cast<unsigned>(grid.max_rows));
+    }
+    const int64_t row_end = warp_inclusive_sum(rows);
+    const unsigned tile_end = warp_inclusive_sum(row_tiles);
+    const bool passed = row_end <= p.rows && tile_end <= static_cast<unsigned>(index) / grid.column_tiles;
+    const int passed_runs = __popc(__ballot_sync(kAllLanes, passed));
+    if (passed_runs == 0) return;
+    next_group_ = passed_runs * run;
+    row_end_ = __shfl_sync(kAllLanes, static_cast<int>(row_end), passed_runs - 1);
+    tile_end_ = __shfl_sync(kAllLanes, tile_end, passed_runs - 1);
+  }
+
  private:
   EX_DEVICE void read_counts(const GemmParams& p, const TileGrid& grid) {
     const int group = next_group_ + lane_index();

@@ -21,8 +21,6 @@ struct SharedTile {
     return base + row * kRowBytes + (index ^ swizzle(row)) * 16;
   }
 
-  EX_DEVICE uint32_t element(uint32_t row, uint32_t column) const { return chunk(row, column / 8) + column % 8 * 2; }
-
   // Chunk `half` (0 or 1) of row `row` in the 16x16 block whose corner is at multiples of 16. The lane's part of the
   // address is kept apart from the corner's, so that a constant corner becomes an immediate offset.
   EX_DEVICE uint32_t block_chunk(uint32_t first_row, uint32_t first_column, uint32_t row, uint32_t half) const {
