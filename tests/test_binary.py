@@ -47,8 +47,8 @@ def listed(pattern, tool, *options):
 
 @functools.cache
 def kernels_by_code():
-    """For each target and kernel, its matrix instructions and its accesses to local memory."""
-    telling = re.compile(r"\b(HMMA\.\d+|HGMMA|LDL|STL)\b")
+    """For each target and kernel, its matrix instructions, accesses to local memory and 4-byte global stores."""
+    telling = re.compile(r"\b(HMMA\.\d+|HGMMA|LDL|STL|STG\.E(?=(?:\.SYS)? ))\b")
     found = defaultdict(dict)
     for line in read_module("cuobjdump", "--dump-sass"):
         if "code for " in line:
@@ -61,7 +61,7 @@ def kernels_by_code():
 
 
 def matrix_kernels(code):
-    kernels = {name: used for name, used in kernels_by_code()[code].items() if used - {"LDL", "STL"}}
+    kernels = {name: used for name, used in kernels_by_code()[code].items() if used - {"LDL", "STL", "STG.E"}}
     assert kernels, f"no kernel of {code} uses tensor cores"
     return kernels
 
@@ -95,6 +95,16 @@ def test_each_target_uses_its_own_matrix_instruction(code):
 @pytest.mark.parametrize("code", CODES)
 def test_no_matrix_kernel_spills(code):
     assert [name for name, used in matrix_kernels(code).items() if used & {"LDL", "STL"}] == []
+
+
+@real_build
+@pytest.mark.slow
+@pytest.mark.parametrize("code", CODES)
+def test_no_gemm_splits_its_stores(code):
+    """The compiler may turn a 16-byte store into four, which only shows as lost speed."""
+    gemms = {name: used for name, used in matrix_kernels(code).items() if "gemm_" in name}
+    assert gemms
+    assert [name for name, used in gemms.items() if "STG.E" in used] == []
 
 
 def test_it_needs_only_libtorch_cpu_and_the_system():

@@ -89,6 +89,29 @@ def test_hgemm_in_each_tile_shape(make, rows, transposed):
     assert_hgemm(make, torch.float16, rows, 200, 456, transposed)
 
 
+@both_layouts
+@pytest.mark.parametrize("short_side", [128, 250])
+@pytest.mark.parametrize("width", [16, 32, 48, 64, pytest.param(80, marks=pytest.mark.sanitize), *range(96, 257, 16)])
+def test_hgemm_in_each_tile_width(cuda, width, short_side, transposed):
+    """Hopper makes its tiles as wide as fills the SMs once, and pairs them if the short side has two."""
+    if tier(cuda) != "sm90":
+        pytest.skip("only Hopper's tiles vary in width")
+    tiles = torch.cuda.get_device_properties(cuda).multi_processor_count // -(-short_side // 128)
+    for shape in ((short_side, width * tiles - 3), (width * tiles - 3, short_side)):
+        assert_hgemm(Maker(cuda), torch.float16, *shape, 136, transposed)
+
+
+@both_layouts
+@pytest.mark.parametrize("depth", [8, 64, 136, 256, pytest.param(328, marks=pytest.mark.sanitize)])
+@pytest.mark.parametrize("shape", [(1400, 6133), (1535, 5448)], ids=str)
+def test_hgemm_whose_stores_wait_for_the_next_tile(cuda, shape, depth, transposed):
+    """Two waves of Hopper's widest tile, alone and in clusters. A short sum has too few steps to hide all stores."""
+    if tier(cuda) != "sm90":
+        pytest.skip("only Hopper has this tile")
+    for dtype in matrix_dtypes(cuda):
+        assert_hgemm(Maker(cuda), dtype, *shape, depth, transposed)
+
+
 @pytest.mark.sanitize
 @both_layouts
 @pytest.mark.parametrize(("rows", "depth"), [(13, 1032), (32, 1544), (9, 2056), (20, 3000)])
@@ -187,8 +210,6 @@ def test_many_experts_with_several_tiles_each(make, experts):
 @pytest.mark.parametrize("excess", [1, 500, 2**31, 2**40])
 @pytest.mark.parametrize("guilty", [0, 100, 103, 104, 255])
 def test_counts_past_the_rows_are_cut_off_among_many_experts(cuda, guilty, excess):
-    if tier(cuda) == "torch":
-        pytest.skip("the torch tier reads counts on the host, and refuses these")
     make, rows = Maker(cuda), 256 * 40
     x, weights = whole(make, make.dtype, rows, 40), whole(make, make.dtype, 256, 24, 40)
     counts = torch.full((256,), 40, device=cuda)

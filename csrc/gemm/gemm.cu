@@ -32,7 +32,7 @@ int64_t partial_sum_count(const GemmParams& p, const Device& device) {
 void grouped_gemm(const GemmParams& p, const Stream& stream) {
   if (!uses_wgmma(p, stream.device)) return mma_gemm(p, stream);
   if (p.projection.int4) return int4_wgmma_gemm(p, stream);
-  p.projection.depth_stride == 1 ? wgmma_gemm(p, stream) : flipped_wgmma_gemm(p, stream);
+  p.counts ? routed_wgmma_gemm(p, stream) : dense_wgmma_gemm(p, stream);
 }
 
 void zero_unowned_rows(const GemmParams& params, const Stream& stream) {

@@ -89,8 +89,8 @@ void zero_unowned_rows(const GemmParams& params, const Stream& stream);
 // The kernels between which grouped_gemm chooses.
 int64_t mma_partial_sum_count(const GemmParams& params, const Device& device);
 void mma_gemm(const GemmParams& params, const Stream& stream);
-void wgmma_gemm(const GemmParams& params, const Stream& stream);          // [N][K] weights
-void flipped_wgmma_gemm(const GemmParams& params, const Stream& stream);  // one group of [K][N] weights
+void routed_wgmma_gemm(const GemmParams& params, const Stream& stream);  // [N][K] weights
+void dense_wgmma_gemm(const GemmParams& params, const Stream& stream);  // one group, without bias, gating or row tables
 void int4_wgmma_gemm(const GemmParams& params, const Stream& stream);
 
 }  // namespace ex

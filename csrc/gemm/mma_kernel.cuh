@@ -253,12 +253,13 @@ __global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
   if constexpr (builds_tier(Mma::kTier)) {
     using Gemm = MmaGemm<Mma, Shape, kForm>;
     extern __shared__ __align__(128) uint8_t stages[];
-    ptx::begin_kernel();
+    if (p.counts) ptx::begin_kernel();
     GemmTile tile;
     const TileGrid grid = Gemm::grid(column_tiles);
     TileWalk walk;
     walk.skip_towards(p, grid, blockIdx.x);
     if (!walk.find(p, grid, blockIdx.x, tile)) return;
+    ptx::begin_kernel();  // a lone group's tile is found ahead of this, and each block has one
     typename Gemm::Sums sums = {};
     if constexpr (Mma::kTier == 70) {  // Volta's fragments leave no register to hold the tile through the loop
       __shared__ GemmTile parked;

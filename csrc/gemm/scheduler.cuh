@@ -15,6 +15,13 @@ EX_HOST_DEVICE int tile_columns(const Projection& projection) {
   return projection.gating ? kTileWeightRows / 2 : kTileWeightRows;
 }
 
+struct GemmTile {
+  int group;
+  int first_row;
+  int rows;
+  int column_tile;
+};
+
 struct TileGrid {
   int max_rows;  // of a tile; a multiple of `row_step`
   int row_step;  // a group is cut into equal tiles, rounded up to this power of two
@@ -26,40 +33,45 @@ struct TileGrid {
     const int64_t partial_tiles = std::min(p.groups, p.rows);
     return (p.rows + partial_tiles * (max_rows - 1)) / max_rows * column_tiles;
   }
-};
 
-struct GemmTile {
-  int group;
-  int first_row;
-  int rows;
-  int column_tile;
+  // As if the group of `count` rows were the only one. False past its last tile.
+  EX_DEVICE bool find_in_group(unsigned count, unsigned index, GemmTile& tile) const {
+    const unsigned row_tiles = ceil_div(count, static_cast<unsigned>(max_rows));
+    const unsigned band_start = index / (band * column_tiles) * band;
+    const unsigned in_band = index - band_start * column_tiles;
+    const unsigned band_height = min(static_cast<unsigned>(band), row_tiles - band_start);
+    const unsigned even_rows = (ceil_div(count, row_tiles) + row_step - 1) & -row_step;
+    if (index >= row_tiles * column_tiles) return false;
+    const unsigned skipped = (band_start + in_band % band_height) * even_rows;
+    tile = {0, static_cast<int>(skipped), static_cast<int>(min(even_rows, count - skipped)),
+            static_cast<int>(in_band / band_height)};
+    return true;
+  }
 };
 
 // A whole warp walks the counts, 32 groups at a time, so no kernel has to prepare offsets. It only goes forward.
 class TileWalk {
  public:
-  // False past the last tile.
+  // False past the last tile. Without counts it reads no memory.
   EX_DEVICE bool find(const GemmParams& p, const TileGrid& grid, int index, GemmTile& tile) {
-    const int row_tile = static_cast<unsigned>(index) / grid.column_tiles;
-    unsigned reached;
-    while ((reached = __ballot_sync(kAllLanes, row_tile < tile_end_)) == 0) {
-      if (next_group_ >= p.groups) return false;
-      read_counts(p, grid);
+    int group = 0, count = p.rows, first_row = 0;
+    if (p.counts) {
+      const int row_tile = static_cast<unsigned>(index) / grid.column_tiles;
+      unsigned reached;
+      while ((reached = __ballot_sync(kAllLanes, row_tile < tile_end_)) == 0) {
+        if (next_group_ >= p.groups) return false;
+        read_counts(p, grid);
+      }
+      const int lane = __ffs(reached) - 1;
+      group = next_group_ - 32 + lane;
+      count = __shfl_sync(kAllLanes, count_, lane);
+      first_row = __shfl_sync(kAllLanes, row_end_, lane) - count;
+      const unsigned row_tiles = ceil_div(static_cast<unsigned>(count), static_cast<unsigned>(grid.max_rows));
+      index -= (__shfl_sync(kAllLanes, tile_end_, lane) - row_tiles) * grid.column_tiles;
     }
-    const int lane = __ffs(reached) - 1;
-    const unsigned count = __shfl_sync(kAllLanes, count_, lane);
-    const unsigned row_tiles = ceil_div(count, static_cast<unsigned>(grid.max_rows));
-    const unsigned in_group = index - (__shfl_sync(kAllLanes, tile_end_, lane) - row_tiles) * grid.column_tiles;
-
-    const unsigned band_start = in_group / (grid.band * grid.column_tiles) * grid.band;
-    const unsigned in_band = in_group - band_start * grid.column_tiles;
-    const unsigned band_height = min(static_cast<unsigned>(grid.band), row_tiles - band_start);
-    const unsigned even_rows = (ceil_div(count, row_tiles) + grid.row_step - 1) & -grid.row_step;
-    const unsigned skipped = (band_start + in_band % band_height) * even_rows;
-    tile.group = next_group_ - 32 + lane;
-    tile.first_row = __shfl_sync(kAllLanes, row_end_, lane) - count + skipped;
-    tile.rows = min(even_rows, count - skipped);
-    tile.column_tile = in_band / band_height;
+    if (!grid.find_in_group(count, index, tile)) return false;
+    tile.group = group;
+    tile.first_row += first_row;
     return true;
   }
 
@@ -90,7 +102,7 @@ class TileWalk {
  private:
   EX_DEVICE void read_counts(const GemmParams& p, const TileGrid& grid) {
     const int group = next_group_ + lane_index();
-    const int64_t asked = group >= p.groups ? 0 : p.counts ? p.counts.clamped(group, 0, p.rows) : p.rows;
+    const int64_t asked = group >= p.groups ? 0 : p.counts.clamped(group, 0, p.rows);
     const int64_t end = __shfl_sync(kAllLanes, row_end_, 31) + warp_inclusive_sum(asked);
     row_end_ = min(end, int64_t{p.rows});
     count_ = row_end_ - min(end - asked, int64_t{p.rows});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/wgmma_flipped_store.cuh"
 #include "gemm/wgmma_products.cuh"
 
 namespace ex {
@@ -105,31 +106,19 @@ class WgmmaEpilogue {
     }
   }
 
-  // The sums already lie as the output does, so each warp passes 16 by 64 of them through its own buffer.
   EX_DEVICE void store_flipped(WgmmaSums<Form>& sums) const {
-    const int lane = lane_index(), warp = thread() / 32;
-    const SharedTile<64> staging{buffers() + warp * 16 * kLineBytes};
-    const int first_line = tile_.column_tile * kTileWeightRows + warp * 16 + lane / 8;
-    uint16_t* const out = static_cast<uint16_t*>(p_.out) + first_line * p_.out_stride + tile_.first_row + lane % 8 * 8;
 #pragma unroll
-    for (int piece = 0; piece < Form::kMaxRows / 32; ++piece) {
-      const int first = piece / 2 * 64, block = piece % 2;
-      if (first >= tile_.rows) break;
+    for (int block = 0; block < 2; ++block) {
+      FlippedStore store(tile_, block);
 #pragma unroll
-      for (int column = 0; column < 64; column += 16) {
-        const float* s = sums[block] + (first + column) / 2;
-        ptx::store_matrices<false>(
-            staging.block_chunk(0, column, lane % 16, lane / 16),
-            {pack_pair<T>(s[0], s[1]), pack_pair<T>(s[2], s[3]), pack_pair<T>(s[4], s[5]), pack_pair<T>(s[6], s[7])});
+      for (int first = 0; first < Form::kMaxRows; first += FlippedStore::kPieceColumns) {
+        if (store.done()) break;
+        const float* pairs = sums[block] + first / 2;
+        uint32_t words[FlippedStore::kPieceWords];
+#pragma unroll
+        for (int i = 0; i < FlippedStore::kPieceWords; ++i) words[i] = pack_pair<T>(pairs[2 * i], pairs[2 * i + 1]);
+        store.store_piece(p_, ptx::shared_address(shared_), words);
       }
-      __syncwarp();
-#pragma unroll
-      for (int line = 0; line < 16; line += 4) {
-        const uint4 chunk = ptx::load_shared(staging.chunk(line + lane / 8, lane % 8));
-        if (first_line + 64 * block + line >= p_.projection.columns || first + lane % 8 * 8 >= tile_.rows) continue;
-        *reinterpret_cast<uint4*>(out + (64 * block + line) * p_.out_stride + first) = chunk;
-      }
-      __syncwarp();
     }
   }
 

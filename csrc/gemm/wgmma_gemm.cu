@@ -3,12 +3,14 @@
 
 namespace ex {
 
-void wgmma_gemm(const GemmParams& p, const Stream& stream) {
-  const int columns = tile_columns(p.projection);
-  const WgmmaTiling tiling = p.counts
-                                 ? routed_tiling<PlainForm>(p, Sharing::kTurns, ceil_div(p.projection.columns, columns))
-                                 : dense_tiling<PlainForm>(p, stream.device);
-  launch_wgmma<PlainForm>(p, tiling, {weight_map(p, stream.device, p.projection.depth, kPanelDepth, columns)}, stream);
+void plain_wgmma_gemm(const GemmParams& p, const WgmmaTiling& tiling, const Stream& stream) {
+  const CUtensorMap weights = weight_map(p, stream.device, p.projection.depth, kPanelDepth, tile_columns(p.projection));
+  launch_wgmma<PlainForm>(p, tiling, {weights}, stream);
+}
+
+void routed_wgmma_gemm(const GemmParams& p, const Stream& stream) {
+  const int column_tiles = ceil_div(p.projection.columns, tile_columns(p.projection));
+  plain_wgmma_gemm(p, routed_tiling<PlainForm>(p, column_tiles), stream);
 }
 
 }  // namespace ex

@@ -21,11 +21,11 @@ void int4_wgmma_gemm(const GemmParams& p, const Stream& stream) {
   if (w.int4.zeros) maps.zeros = scale_map(w.int4.zeros, 1);
   const int mean = mean_rows(p), column_tiles = ceil_div(w.columns, columns);
   if (mean > 22) {  // more than a few groups would not fit a short tile
-    return launch_wgmma<Int4Form>(p, routed_tiling<Int4Form>(p, Sharing::kColumns, column_tiles), maps, stream);
+    return launch_wgmma<Int4Form>(p, routed_tiling<Int4Form>(p, column_tiles), maps, stream);
   }
   // Two blocks might share an SM while another idles.
   const bool few_tiles = int64_t{std::min(p.groups, p.rows)} * column_tiles <= stream.device.sm_count;
-  const WgmmaTiling tiling{mean <= 6 ? 16 : ShortInt4Form::kMaxRows, Sharing::kColumns, 1, 16, few_tiles ? 1 : 2};
+  const WgmmaTiling tiling{mean <= 6 ? 16 : ShortInt4Form::kMaxRows, 1, 16, few_tiles ? 1 : 2};
   launch_wgmma<ShortInt4Form>(p, tiling, maps, stream);
 }
 

@@ -7,6 +7,7 @@
 #include "gemm/wgmma_epilogue.cuh"
 #include "gemm/wgmma_int4_products.cuh"
 #include "gemm/wgmma_producer.cuh"
+#include "gemm/wgmma_wide.cuh"
 
 namespace ex {
 
@@ -17,15 +18,14 @@ struct WgmmaConsumer {
   StageRing ring;
   int consumer;
 
-  EX_DEVICE bool takes_turns() const { return !kIsInt4<Form> && ring.plan.sharing == Sharing::kTurns; }
+  static constexpr bool kTakesTurns = Form::kSharing == Sharing::kTurns;
 
   // Bisects to the narrowest instruction that covers `rows`.
   template <int kLow = Form::kRowStep, int kHigh = Form::kMaxRows>
-  EX_DEVICE void multiply(WgmmaSums<Form>& sums, int skipped_rows, int rows) {
+  EX_DEVICE void multiply(WgmmaSums<Form>& sums, int rows) {
     if constexpr (kLow < kHigh) {
       constexpr int kMiddle = (kLow + kHigh) / (2 * Form::kRowStep) * Form::kRowStep;
-      rows <= kMiddle ? multiply<kLow, kMiddle>(sums, skipped_rows, rows)
-                      : multiply<kMiddle + Form::kRowStep, kHigh>(sums, skipped_rows, rows);
+      rows <= kMiddle ? multiply<kLow, kMiddle>(sums, rows) : multiply<kMiddle + Form::kRowStep, kHigh>(sums, rows);
     } else if constexpr (kIsShort<Form>) {
       p.projection.int4.shift == 7 ? multiply_short_int4<T, kLow, true>(p, ring, shared, consumer, sums)
                                    : multiply_short_int4<T, kLow, false>(p, ring, shared, consumer, sums);
@@ -33,7 +33,7 @@ struct WgmmaConsumer {
       if constexpr (kIsInt4<Form>) {
         multiply_int4<T, kLow>(p, ring, shared, consumer, sums);
       } else {
-        multiply_from_shared<T, Form, kLow>(p, ring, consumer, skipped_rows, sums);
+        multiply_from_shared<T, Form, kLow>(p, ring, consumer, sums);
       }
       ptx::pin_sums<kLow / 2>(sums[0]);
       ptx::pin_sums<kLow / 2>(sums[1]);
@@ -43,19 +43,11 @@ struct WgmmaConsumer {
   EX_DEVICE void compute_tile(GemmTile tile, uint32_t turn_parity) {
     const WgmmaPlan& plan = ring.plan;
     tile.column_tile = tile.column_tile * plan.cluster + plan.rank();
-    int skipped_rows = 0;
-    if constexpr (kIsInt4<Form>) {
-      tile.column_tile = 2 * tile.column_tile + consumer;
-    } else if (plan.sharing == Sharing::kRows) {
-      const int half = ((tile.rows + plan.grid.row_step - 1) & -plan.grid.row_step) / 2;
-      skipped_rows = consumer * half;
-      tile.first_row += skipped_rows;
-      tile.rows = min(half, tile.rows - skipped_rows);
-    }
+    if constexpr (kIsInt4<Form>) tile.column_tile = 2 * tile.column_tile + consumer;
     const WgmmaEpilogue<T, Form> epilogue(p, tile, shared, consumer);
     WgmmaSums<Form> sums = {};
-    if (takes_turns()) ptx::mbarrier_wait(ring.turn(consumer), turn_parity);
-    multiply(sums, skipped_rows, tile.rows);
+    if (kTakesTurns) ptx::mbarrier_wait(ring.turn(consumer), turn_parity);
+    multiply(sums, tile.rows);
     epilogue.store(sums);
   }
 
@@ -67,14 +59,14 @@ struct WgmmaConsumer {
       index += plan.tile_stride();
       ring.skip(steps);
     };
-    if (takes_turns() && consumer == 1) pass_turn();
+    if (kTakesTurns && consumer == 1) pass_turn();
     ptx::begin_kernel();
     TileWalk walk;
     GemmTile tile;
     for (uint32_t parity = 1 - consumer; walk.find(p, plan.grid, index, tile); parity ^= 1) {
       compute_tile(tile, parity);
       index += plan.tile_stride();
-      if (takes_turns()) pass_turn();
+      if (kTakesTurns) pass_turn();
     }
   }
 };
@@ -89,18 +81,21 @@ __global__ void __launch_bounds__(3 * kWarpgroup, kIsShort<Form> ? 2 : 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(maps.weights);
     if (!p.source_rows) ptx::prefetch_tensor_map(maps.rows);
-    ring.init_barriers(p.source_rows);
+    ring.init_barriers(p.source_rows, Form::kSharing);
   }
-  plan.cluster > 1 ? ptx::cluster_sync() : __syncthreads();
+  plan.cluster > 1 ? ptx::cluster_sync_relaxed() : __syncthreads();
   const int warpgroup = warp_index() / 4;
   if (warpgroup == 0) {
-    ptx::shrink_registers<kIsShort<Form> ? 32 : 56>();
+    ptx::shrink_registers<kIsShort<Form> ? 32 : kIsWide<Form> ? 40 : 56>();
     WgmmaProducer<Form>{p, maps, ring}.run();
   } else {
-    ptx::grow_registers<kIsShort<Form> ? 104 : 224>();
-    WgmmaConsumer<T, Form>{p, swizzled, ring, warpgroup - 1}.run();
+    ptx::grow_registers<kIsShort<Form> ? 104 : kIsWide<Form> ? 232 : 224>();
+    if constexpr (kIsWide<Form>) {
+      WideConsumer<T, Form>(p, ring, warpgroup - 1).run();
+    } else {
+      WgmmaConsumer<T, Form>{p, swizzled, ring, warpgroup - 1}.run();
+    }
   }
-  if (plan.cluster > 1) ptx::cluster_sync();  // the other block still arrives at this one's barriers
 #else
   __trap();
 #endif

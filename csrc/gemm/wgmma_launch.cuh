@@ -9,7 +9,6 @@ namespace ex {
 
 struct WgmmaTiling {
   int rows;  // of a tile, at most
-  Sharing sharing;
   int cluster;
   int box_rows;
   int blocks_per_sm = 1;
@@ -19,33 +18,11 @@ inline int mean_rows(const GemmParams& p) { return ceil_div(p.rows, std::min(p.g
 
 // For routed groups. Small tiles leave room for more stages of weights, but a busy expert should still fit one.
 template <typename Form>
-WgmmaTiling routed_tiling(const GemmParams& p, Sharing sharing, int column_tiles) {
+WgmmaTiling routed_tiling(const GemmParams& p, int column_tiles) {
   const int mean = mean_rows(p);
   const int rows = std::min<int64_t>(Form::kMaxRows, round_up(int64_t{mean} * (kIsInt4<Form> ? 2 : 4), 32));
   const int cluster = !p.source_rows && mean >= 96 && column_tiles % 2 == 0 ? 2 : 1;
-  return {rows, sharing, cluster, mean <= 16 ? 16 : rows % 32 ? 48 : 32};
-}
-
-// For one group: the tile whose waves over the SMs take the fewest cycles.
-template <typename Form>
-WgmmaTiling dense_tiling(const GemmParams& p, const Device& device) {
-  const int64_t column_tiles = ceil_div(p.projection.columns, kTileWeightRows);
-  const auto cycles = [&](int rows, int epilogue) {
-    const int64_t waves = ceil_div(ceil_div(p.rows, rows) * column_tiles, device.sm_count);
-    const int multiply = 4 * rows, load = (kTileWeightRows + rows) * 9 / 4;  // of a stage; an SM takes 57 bytes a cycle
-    return waves * (int64_t{ceil_div(p.projection.depth, kPanelDepth)} * std::max(multiply, load) + epilogue);
-  };
-  constexpr int kSharedRows = 256, kExposedEpilogue = 2000;
-  WgmmaTiling best{kSharedRows, Sharing::kRows};
-  int64_t least = cycles(kSharedRows, kExposedEpilogue);
-  for (int rows = Form::kMaxRows; rows > 0; rows -= 16) {
-    if (cycles(rows, 0) >= least) continue;
-    least = cycles(rows, 0);
-    best = {rows, Sharing::kTurns};
-  }
-  best.cluster = column_tiles % 2 == 0 && best.rows > 64 ? 2 : 1;
-  best.box_rows = kIsFlipped<Form> ? 64 : best.rows / best.cluster;
-  return best;
+  return {rows, cluster, mean <= 16 ? 16 : rows % 32 ? 48 : 32};
 }
 
 // A box is `columns` rows of one line each, or as many gate and as many up rows.
@@ -64,13 +41,10 @@ inline CUtensorMap weight_map(const GemmParams& p, const Device& device, int dep
 template <typename Form>
 void launch_wgmma(const GemmParams& p, const WgmmaTiling& tiling, WgmmaMaps maps, const Stream& stream) {
   const Device& device = stream.device;
-  const int columns = tile_columns(p.projection) * tiling.cluster * (tiling.sharing == Sharing::kColumns ? 2 : 1);
-  const int row_step = tiling.sharing != Sharing::kRows ? Form::kRowStep : kIsFlipped<Form> ? 128 : 16;
-  constexpr int kBand = 16, kReservedBytes = 1024;
-  WgmmaPlan plan{{tiling.rows, row_step, ceil_div(p.projection.columns, columns), kBand},
-                 tiling.sharing,
-                 tiling.cluster,
-                 tiling.box_rows};
+  const int columns = tile_columns(p.projection) * tiling.cluster * (Form::kSharing == Sharing::kColumns ? 2 : 1);
+  constexpr int kBand = kIsWide<Form> ? 8 : 16, kReservedBytes = 1024;
+  WgmmaPlan plan{
+      {tiling.rows, Form::kRowStep, ceil_div(p.projection.columns, columns), kBand}, tiling.cluster, tiling.box_rows};
   plan.panel_bytes = round_up(tiling.rows, tiling.box_rows) * kLineBytes;
   plan.stage_bytes = Form::kHeadBytes + Form::kPanels * plan.panel_bytes;
   const int shared_bytes =
@@ -79,8 +53,8 @@ void launch_wgmma(const GemmParams& p, const WgmmaTiling& tiling, WgmmaMaps maps
 
   const TensorMapDim depth{p.projection.depth, p.x_stride, kPanelDepth}, rows{p.rows, p.x_stride, tiling.box_rows};
   if (!p.source_rows) {
-    maps.rows =
-        kIsFlipped<Form> ? make_tensor_map(device, p.x, {rows, depth}) : make_tensor_map(device, p.x, {depth, rows});
+    maps.rows = Form::kRowsTransposed ? make_tensor_map(device, p.x, {rows, depth})
+                                      : make_tensor_map(device, p.x, {depth, rows});
   }
   const int64_t clusters =
       std::min<int64_t>(tiling.blocks_per_sm * device.sm_count / plan.cluster, plan.grid.max_tiles(p));
@@ -88,5 +62,8 @@ void launch_wgmma(const GemmParams& p, const WgmmaTiling& tiling, WgmmaMaps maps
   dispatch_half(p.dtype,
                 [&](auto zero) { launch(gemm_wgmma_kernel<decltype(zero), Form>, shape, stream, p, plan, maps); });
 }
+
+// Its kernel is built once, for routed groups and a lone one.
+void plain_wgmma_gemm(const GemmParams& p, const WgmmaTiling& tiling, const Stream& stream);
 
 }  // namespace ex

@@ -41,7 +41,7 @@ struct WgmmaProducer {
       for (int panel = 0; panel < Form::kPanels; ++panel) {
         const uint32_t address = ring.address() + Form::kHeadBytes + panel * plan.panel_bytes + row * kLineBytes;
         const int depth = k + panel * kPanelDepth, first = tile.first_row + row;
-        const int x = kIsFlipped<Form> ? first : depth, y = kIsFlipped<Form> ? depth : first;
+        const int x = Form::kRowsTransposed ? first : depth, y = Form::kRowsTransposed ? depth : first;
         if (plan.cluster == 1) {
           ptx::copy_box(address, maps.rows, ring.filled(ring.stage), x, y);
         } else {
@@ -109,14 +109,18 @@ struct WgmmaProducer {
     const bool gathers = !kIsFlipped<Form> && p.source_rows;
     if (!gathers && warp_index() != 0) return;
     bool early = p.weights_ready && !gathers;
-    if (!early) ptx::wait_for_inputs();
+    if (!early && p.counts) ptx::wait_for_inputs();
     TileWalk walk;
     GemmTile tile;
     for (int i = ring.plan.first_tile(); walk.find(p, ring.plan.grid, i, tile); i += ring.plan.tile_stride()) {
+      if (!early) ptx::wait_for_inputs();  // a lone group's first tile is found ahead of this
       gathers ? gather_tile(tile) : copy_tile(tile, early);
       early = false;
     }
     if (gathers) ptx::wait_for_all_copies();
+    if (ring.plan.cluster == 1) return;
+    // The other block arrives at this one's barriers, which must outlive that.
+    for (int i = 0; i < ring.plan.stages; ++i, ring.advance()) ring.wait_until_emptied();
   }
 };
 

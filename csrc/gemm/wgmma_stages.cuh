@@ -15,15 +15,35 @@ constexpr int kMaxStages = 12;
 constexpr int kEpilogueRows = 16;
 constexpr int kEpilogueBytes = kEpilogueRows * kTileWeightRows * 2;
 
-// The forms of the kernel. kMaxRows is what a consumer's registers hold, in steps of kRowStep; a stage holds
-// kHeadBytes about the weights, then kPanels panels of rows.
-struct PlainForm {
-  static constexpr int kMaxRows = 192, kRowStep = 8, kPanels = 1, kHeadBytes = kWeightBytes;
+// How the two consumers divide the work.
+enum class Sharing {
+  kTurns,    // whole tiles in turn, so that one's epilogue hides behind the other's products
+  kBlocks,   // one each of a tile's two blocks of 64 weight rows
+  kColumns,  // one each of two neighbouring tiles, which have the same rows
 };
 
-// For a @ b with a row-major b: `a` plays the weights, and b's columns play the rows, in boxes of 64 by 64.
-struct FlippedForm {
-  static constexpr int kMaxRows = 192, kRowStep = 16, kPanels = 1, kHeadBytes = kWeightBytes;
+// The forms of the kernel. kMaxRows is what a consumer's registers hold, in steps of kRowStep; a stage holds
+// kHeadBytes about the weights, then kPanels panels of rows. Transposed rows come in boxes of 64 by 64.
+struct PlainForm {
+  static constexpr int kMaxRows = 192, kRowStep = 8, kPanels = 1, kHeadBytes = kWeightBytes;
+  static constexpr Sharing kSharing = Sharing::kTurns;
+  static constexpr bool kRowsTransposed = false;
+};
+
+// For a @ b with the roles flipped: `a` plays the weights, and b's columns play the rows.
+struct Flipped : PlainForm {};
+template <bool kRowMajor>
+struct FlippedForm : Flipped {
+  static constexpr int kRowStep = 16;
+  static constexpr bool kRowsTransposed = kRowMajor;
+};
+
+// The largest tile, and the instruction that reads the least shared memory.
+constexpr int kWideRows = 256;
+template <bool kRowMajor>
+struct WideForm : FlippedForm<kRowMajor> {
+  static constexpr int kMaxRows = kWideRows, kRowStep = kWideRows;
+  static constexpr Sharing kSharing = Sharing::kBlocks;
 };
 
 // 256 rows of codes, 128 deep, then [4][256] scales and as many zeros.
@@ -31,6 +51,8 @@ struct Int4Form {
   static constexpr int kWeightRows = 2 * kTileWeightRows;
   static constexpr int kScalesOffset = kWeightBytes, kZerosOffset = kScalesOffset + 4 * kWeightRows * 2;
   static constexpr int kMaxRows = 144, kRowStep = 16, kPanels = 2, kHeadBytes = kZerosOffset + 4 * kWeightRows;
+  static constexpr Sharing kSharing = Sharing::kColumns;
+  static constexpr bool kRowsTransposed = false;
 };
 
 // With few rows, unpacking is all the time. mma.sync never makes it wait, and a second block hides the epilogue.
@@ -39,7 +61,9 @@ struct ShortInt4Form : Int4Form {
 };
 
 template <typename Form>
-constexpr bool kIsFlipped = std::is_same_v<Form, FlippedForm>;
+constexpr bool kIsFlipped = std::is_base_of_v<Flipped, Form>;
+template <typename Form>
+constexpr bool kIsWide = Form::kSharing == Sharing::kBlocks;
 template <typename Form>
 constexpr bool kIsInt4 = std::is_base_of_v<Int4Form, Form>;
 template <typename Form>
@@ -49,18 +73,10 @@ struct WgmmaMaps {
   CUtensorMap weights, rows, scales, zeros;
 };
 
-// How the two consumers divide the work.
-enum class Sharing {
-  kTurns,    // whole tiles in turn, so that one's epilogue hides behind the other's products
-  kRows,     // half of each tile's rows
-  kColumns,  // half of each tile's columns
-};
-
 struct WgmmaPlan {
   TileGrid grid;  // its column tiles are `cluster` tiles wide, and twice that if consumers share columns
-  Sharing sharing;
-  int cluster;   // blocks that share their rows by multicast: 1 or 2
-  int box_rows;  // in one tensor copy of the rows
+  int cluster;    // blocks that share their rows by multicast: 1 or 2
+  int box_rows;   // in one tensor copy of the rows
   int panel_bytes;
   int stage_bytes;
   int stages;
@@ -115,10 +131,10 @@ struct StageRing {
     stage = position % plan.stages;
   }
 
-  EX_DEVICE void init_barriers(bool gathers) const {
+  EX_DEVICE void init_barriers(bool gathers, Sharing sharing) const {
     for (int i = 0; i < plan.stages; ++i) {
       ptx::mbarrier_init(filled(i), gathers ? 1 + kWarpgroup : 1);
-      ptx::mbarrier_init(emptied(i), (plan.sharing == Sharing::kTurns ? 4 : 8) * plan.cluster);
+      ptx::mbarrier_init(emptied(i), (sharing == Sharing::kTurns ? 4 : 8) * plan.cluster);
     }
     for (int consumer = 0; consumer < 2; ++consumer) ptx::mbarrier_init(turn(consumer), 4);
     ptx::fence_mbarrier_init();

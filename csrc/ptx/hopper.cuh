@@ -87,6 +87,11 @@ EX_DEVICE void multicast_box(uint32_t address, const CUtensorMap& map, uint32_t 
 
 EX_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
+// Publishes no writes, which spares it a fence; fence_mbarrier_init does that for new barriers.
+EX_DEVICE void cluster_sync_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
 // True in one lane of a converged warp.
 EX_DEVICE bool elect_lane() {
   uint32_t elected;

@@ -33,6 +33,14 @@ EX_DEVICE void store_shared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+// For where the compiler would split a uint4 store into four.
+EX_DEVICE void store_global(void* target, uint4 v, bool valid) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1,%2,%3,%4};}" ::"l"(
+                   __cvta_generic_to_global(target)),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<int>(valid))
+               : "memory");
+}
+
 // Not ld.global.nc: under dependent launch the data may be written while this kernel already runs.
 // A miss fetches its whole line. Fetching two (L2::256B) costs 4% of Hopper's bandwidth.
 #if __CUDA_ARCH__ >= 750
