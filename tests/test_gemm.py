@@ -207,14 +207,14 @@ def test_many_experts_with_several_tiles_each(make, experts):
     assert_grouped(make, torch.float16, [1, *counts[2:], 129], 136, 40, spare_rows=5)
 
 
-@pytest.mark.parametrize("excess", [1, 500, 2**31, 2**40])
-@pytest.mark.parametrize("guilty", [0, 100, 103, 104, 255])
-def test_counts_past_the_rows_are_cut_off_among_many_experts(cuda, guilty, excess):
-    make, rows = Maker(cuda), 256 * 40
-    x, weights = whole(make, make.dtype, rows, 40), whole(make, make.dtype, 256, 24, 40)
-    counts = torch.full((256,), 40, device=cuda)
-    counts[guilty] += excess
-    kept = counts.cumsum(0).clamp(max=rows).diff(prepend=counts.new_zeros(1))
+@pytest.mark.parametrize("bad_count", [41, 500, 2**31, 2**40, -5, -(2**40)])
+@pytest.mark.parametrize(("experts", "guilty"), [(256, 0), (256, 103), (256, 104), (256, 255), (97, 50), (97, 96)])
+def test_a_bad_count_among_many_experts_is_clamped(cuda, experts, guilty, bad_count):
+    make, rows = Maker(cuda), experts * 40
+    x, weights = whole(make, make.dtype, rows, 40), whole(make, make.dtype, experts, 24, 40)
+    counts = torch.full((experts,), 40, device=cuda)
+    counts[guilty] = bad_count
+    kept = counts.clamp(min=0).cumsum(0).clamp(max=rows).diff(prepend=counts.new_zeros(1))
     assert_exact(ex.group_gemm(x, weights, counts, 24), grouped_answer(x, weights, kept.tolist()))
 
 

@@ -1,7 +1,7 @@
 // The grouped GEMM behind hgemm, group_gemm and the fused layer: group g multiplies its rows by its own weights.
 //
 // All rows are 16-byte aligned and padded with zeros to whole 16-byte chunks. Output rows are written in whole
-// chunks too, with zeros past `columns`.
+// chunks too; past `columns` they hold products with zero weights.
 #pragma once
 
 #include <limits>
