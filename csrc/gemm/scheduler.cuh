@@ -34,17 +34,22 @@ struct TileGrid {
     return (p.rows + partial_tiles * (max_rows - 1)) / max_rows * column_tiles;
   }
 
-  // As if the group of `count` rows were the only one. False past its last tile.
-  EX_DEVICE bool find_in_group(unsigned count, unsigned index, GemmTile& tile) const {
+  // As if the group of `count` rows were the first.
+  EX_DEVICE GemmTile tile_of_group(unsigned count, unsigned index) const {
     const unsigned row_tiles = ceil_div(count, static_cast<unsigned>(max_rows));
     const unsigned band_start = index / (band * column_tiles) * band;
     const unsigned in_band = index - band_start * column_tiles;
     const unsigned band_height = min(static_cast<unsigned>(band), row_tiles - band_start);
     const unsigned even_rows = (ceil_div(count, row_tiles) + row_step - 1) & -row_step;
-    if (index >= row_tiles * column_tiles) return false;
     const unsigned skipped = (band_start + in_band % band_height) * even_rows;
-    tile = {0, static_cast<int>(skipped), static_cast<int>(min(even_rows, count - skipped)),
+    return {0, static_cast<int>(skipped), static_cast<int>(min(even_rows, count - skipped)),
             static_cast<int>(in_band / band_height)};
+  }
+
+  // False past the last tile.
+  EX_DEVICE bool find_in_lone_group(unsigned count, unsigned index, GemmTile& tile) const {
+    if (index >= ceil_div(count, static_cast<unsigned>(max_rows)) * column_tiles) return false;
+    tile = tile_of_group(count, index);
     return true;
   }
 };
@@ -54,24 +59,19 @@ class TileWalk {
  public:
   // False past the last tile. Without counts it reads no memory.
   EX_DEVICE bool find(const GemmParams& p, const TileGrid& grid, int index, GemmTile& tile) {
-    int group = 0, count = p.rows, first_row = 0;
-    if (p.counts) {
-      const int row_tile = static_cast<unsigned>(index) / grid.column_tiles;
-      unsigned reached;
-      while ((reached = __ballot_sync(kAllLanes, row_tile < tile_end_)) == 0) {
-        if (next_group_ >= p.groups) return false;
-        read_counts(p, grid);
-      }
-      const int lane = __ffs(reached) - 1;
-      group = next_group_ - 32 + lane;
-      count = __shfl_sync(kAllLanes, count_, lane);
-      first_row = __shfl_sync(kAllLanes, row_end_, lane) - count;
-      const unsigned row_tiles = ceil_div(static_cast<unsigned>(count), static_cast<unsigned>(grid.max_rows));
-      index -= (__shfl_sync(kAllLanes, tile_end_, lane) - row_tiles) * grid.column_tiles;
+    if (!p.counts) return grid.find_in_lone_group(p.rows, index, tile);
+    const int row_tile = static_cast<unsigned>(index) / grid.column_tiles;
+    unsigned reached;
+    while ((reached = __ballot_sync(kAllLanes, row_tile < tile_end_)) == 0) {
+      if (next_group_ >= p.groups) return false;
+      read_counts(p, grid);
     }
-    if (!grid.find_in_group(count, index, tile)) return false;
-    tile.group = group;
-    tile.first_row += first_row;
+    const int lane = __ffs(reached) - 1;
+    const unsigned count = __shfl_sync(kAllLanes, count_, lane);
+    const unsigned row_tiles = ceil_div(count, static_cast<unsigned>(grid.max_rows));
+    tile = grid.tile_of_group(count, index - (__shfl_sync(kAllLanes, tile_end_, lane) - row_tiles) * grid.column_tiles);
+    tile.group = next_group_ - 32 + lane;
+    tile.first_row += __shfl_sync(kAllLanes, row_end_, lane) - count;
     return true;
   }
 

@@ -45,7 +45,7 @@ class WideConsumer {
   // Past the last tile, one that is done.
   EX_DEVICE FlippedStore place_of(int index) const {
     GemmTile tile;
-    if (!ring_.plan.grid.find_in_group(p_.rows, index, tile)) return {};
+    if (!ring_.plan.grid.find_in_lone_group(p_.rows, index, tile)) return {};
     tile.column_tile = tile.column_tile * ring_.plan.cluster + ring_.plan.rank();
     return {tile, consumer_};
   }
