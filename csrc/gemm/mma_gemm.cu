@@ -19,8 +19,6 @@ struct TallTile {
 
 constexpr int kMinSplitDepth = 512;
 
-int column_tiles(const GemmParams& p) { return ceil_div(p.projection.columns, tile_columns(p.projection)); }
-
 bool prefers_short_tiles(const GemmParams& p, const Device& device) {
   const int groups = std::min(p.groups, p.rows);
   const int64_t tall_tiles = int64_t{std::max(groups, ceil_div(p.rows, TallTile::kRows))} * column_tiles(p);

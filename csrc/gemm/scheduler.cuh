@@ -15,6 +15,8 @@ EX_HOST_DEVICE int tile_columns(const Projection& projection) {
   return projection.gating ? kTileWeightRows / 2 : kTileWeightRows;
 }
 
+inline int column_tiles(const GemmParams& p) { return ceil_div(p.projection.columns, tile_columns(p.projection)); }
+
 struct GemmTile {
   int group;
   int first_row;

@@ -14,8 +14,6 @@ GemmParams with_roles_flipped(const GemmParams& given) {
   return p;
 }
 
-int64_t column_tiles(const GemmParams& p) { return ceil_div(p.projection.columns, kTileWeightRows); }
-
 // Of one step along the depth, through all waves over the SMs.
 int64_t cycles(const GemmParams& p, int tile_rows, const Device& device) {
   const int multiply = 4 * tile_rows, load = (kTileWeightRows + tile_rows) * 9 / 4;  // an SM takes 57 bytes a cycle

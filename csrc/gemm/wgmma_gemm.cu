@@ -9,8 +9,7 @@ void plain_wgmma_gemm(const GemmParams& p, const WgmmaTiling& tiling, const Stre
 }
 
 void routed_wgmma_gemm(const GemmParams& p, const Stream& stream) {
-  const int column_tiles = ceil_div(p.projection.columns, tile_columns(p.projection));
-  plain_wgmma_gemm(p, routed_tiling<PlainForm>(p, column_tiles), stream);
+  plain_wgmma_gemm(p, routed_tiling<PlainForm>(p, column_tiles(p)), stream);
 }
 
 }  // namespace ex
