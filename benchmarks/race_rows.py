@@ -90,12 +90,16 @@ def _small_groups(vllm: Vllm) -> dict[str, list[Plan]]:
     def norm_peers(sets: Sequence[dense.Norm]) -> Peers:
         return {**dense.norm_peers(sets), **vllm.norm(sets)}
 
-    gemms = ((1, 4096, 11008), (16, 4096, 11008), (256, 4096, 11008), (4096, 4096, 4096), (8192, 8192, 8192))
-    gemm = partial(dense.gemm_case, dtype=torch.float16, as_linear=False)
+    def gemms(batches: Sequence[int], as_linear: bool) -> list[Plan]:
+        shapes = [*((m, 4096, 11008) for m in batches), (4096, 4096, 4096), (8192, 8192, 8192)]
+        gemm = partial(dense.gemm_case, dtype=torch.float16, as_linear=as_linear)
+        return [Plan(f"{m}x{k}x{n}", partial(gemm, m=m, k=k, n=n)) for m, k, n in shapes]
+
     route = partial(moe.route_case, topk=8, peers=vllm.route)
     norm = partial(dense.norm_case, dtype=torch.float16, peers=norm_peers)
     return {
-        "hgemm": [Plan(f"{m}x{k}x{n}", partial(gemm, m=m, k=k, n=n)) for m, k, n in gemms],
+        "hgemm": gemms((1, 16, 256), as_linear=False),
+        "hgemm-linear": gemms((1, 16, 64, 256), as_linear=True),
         "route": [
             Plan(f"T={t} E={e}", partial(route, tokens=t, experts=e)) for t, e in ((1, 64), (64, 128), (16384, 256))
         ],

@@ -15,6 +15,7 @@ TITLES = {
     "int4": "Expert layer, 4-bit",
     "route": "Routing",
     "hgemm": "Dense GEMM",
+    "hgemm-linear": "Dense GEMM, nn.Linear layout",
     "decode": "Decode attention",
     "decode-odd": "Decode attention, odd batches",
     "prefill": "Prefill attention",
