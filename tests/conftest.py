@@ -1,6 +1,6 @@
 """Fixtures of the one suite that runs on every device. `-k cuda` selects the GPU's half, `-k "not cuda"` the rest.
 
-device        "cpu" and "cuda"; `cuda` is the GPU alone
+device        "cpu" and "cuda"; `cuda` is the GPU alone, and `hopper` only one with the sm90 tier
 dtype         float16, bfloat16 and float32
 matrix_dtype  those of them that the device's tier takes for GEMM and attention
 make          seeded inputs on `device`
@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import FLOATS, Maker, matrix_dtypes, poison_free_memory
+from support import FLOATS, Maker, matrix_dtypes, poison_free_memory, tier
 
 MARKERS = {
     "slow": "runs torch.compile, a subprocess or a long loop",
@@ -50,6 +50,13 @@ def device(request):
 @pytest.fixture(params=[GPU])
 def cuda(request):
     return _prepared(request.param)
+
+
+@pytest.fixture
+def hopper(cuda):
+    if tier(cuda) != "sm90":
+        pytest.skip("only Hopper's kernels have this")
+    return cuda
 
 
 @pytest.fixture(params=FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))

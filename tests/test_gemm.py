@@ -92,24 +92,20 @@ def test_hgemm_in_each_tile_shape(make, rows, transposed):
 @both_layouts
 @pytest.mark.parametrize("short_side", [128, 250])
 @pytest.mark.parametrize("width", [16, 32, 48, 64, pytest.param(80, marks=pytest.mark.sanitize), *range(96, 257, 16)])
-def test_hgemm_in_each_tile_width(cuda, width, short_side, transposed):
+def test_hgemm_in_each_tile_width(hopper, width, short_side, transposed):
     """Hopper makes its tiles as wide as fills the SMs once, and pairs them if the short side has two."""
-    if tier(cuda) != "sm90":
-        pytest.skip("only Hopper's tiles vary in width")
-    tiles = torch.cuda.get_device_properties(cuda).multi_processor_count // -(-short_side // 128)
+    tiles = torch.cuda.get_device_properties(hopper).multi_processor_count // -(-short_side // 128)
     for shape in ((short_side, width * tiles - 3), (width * tiles - 3, short_side)):
-        assert_hgemm(Maker(cuda), torch.float16, *shape, 136, transposed)
+        assert_hgemm(Maker(hopper), torch.float16, *shape, 136, transposed)
 
 
 @both_layouts
 @pytest.mark.parametrize("depth", [8, 64, 136, 256, pytest.param(328, marks=pytest.mark.sanitize)])
 @pytest.mark.parametrize("shape", [(1400, 6133), (1535, 5448)], ids=str)
-def test_hgemm_whose_stores_wait_for_the_next_tile(cuda, shape, depth, transposed):
+def test_hgemm_whose_stores_wait_for_the_next_tile(hopper, shape, depth, transposed):
     """Two waves of Hopper's widest tile, alone and in clusters. A short sum has too few steps to hide all stores."""
-    if tier(cuda) != "sm90":
-        pytest.skip("only Hopper has this tile")
-    for dtype in matrix_dtypes(cuda):
-        assert_hgemm(Maker(cuda), dtype, *shape, depth, transposed)
+    for dtype in matrix_dtypes(hopper):
+        assert_hgemm(Maker(hopper), dtype, *shape, depth, transposed)
 
 
 @pytest.mark.sanitize
@@ -207,6 +203,21 @@ def test_many_experts_with_several_tiles_each(make, experts):
     assert_grouped(make, torch.float16, [1, *counts[2:], 129], 136, 40, spare_rows=5)
 
 
+@pytest.mark.parametrize("depth", [8, pytest.param(64, marks=pytest.mark.sanitize), 200, 456])
+@pytest.mark.parametrize(("most", "columns"), [(100, 7300), (300, 4090), (300, 4100)])
+def test_blocks_claim_more_tiles_than_their_queue_holds(hopper, most, columns, depth):
+    """Alone, in clusters, and in clusters with an empty tile. The shorter the sum, the further a producer leads."""
+    make = Maker(hopper)
+    assert_grouped(make, torch.float16, make.integers(0, most, 60).tolist(), columns, depth, spare_rows=7)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("counts", [[0, 0], [0, 5], [700, 0, 200]], ids=str)
+@pytest.mark.parametrize("columns", [72, 256])
+def test_most_blocks_find_no_tile_to_claim(make, counts, columns):
+    assert_grouped(make, torch.float16, counts, columns, 40, spare_rows=3000)
+
+
 @pytest.mark.parametrize("bad_count", [41, 500, 2**31, 2**40, -5, -(2**40)])
 @pytest.mark.parametrize(("experts", "guilty"), [(256, 0), (256, 103), (256, 104), (256, 255), (97, 50), (97, 96)])
 def test_a_bad_count_among_many_experts_is_clamped(cuda, experts, guilty, bad_count):
@@ -273,13 +284,15 @@ def test_a_copy_of_weights_warns_once(cuda):
     assert warning.startswith("hgemm: b is copied on every call")
 
 
-def test_graph_follows_new_counts(cuda):
+@pytest.mark.parametrize("scale", [1, 5000], ids=["few_tiles", "claimed_tiles"])
+def test_graph_follows_new_counts(cuda, scale):
     if tier(cuda) == "torch":
         pytest.skip("the torch tier reads counts on the host")
     make = Maker(cuda)
-    x, weights, counts = whole(make, make.dtype, 8, 64), whole(make, make.dtype, 4, 32, 64), make.ints([4, 0, 4, 0])
+    x, weights = whole(make, make.dtype, 8 * scale, 64), whole(make, make.dtype, 4, 32, 64)
+    counts = make.ints([4, 0, 4, 0])
     graph, result = capture(lambda: ex.group_gemm(x, weights, counts, 32))
-    for new_counts in ([0, 7, 0, 1], [1, 0, 0, 2]):
+    for new_counts in ([0, 7 * scale, 0, scale], [scale, 0, 0, 2 * scale], [3 * scale, 5 * scale, 0, 0]):
         counts.copy_(make.ints(new_counts))
         graph.replay()
         assert_exact(result, grouped_answer(x, weights, new_counts))

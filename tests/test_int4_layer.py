@@ -79,6 +79,12 @@ def test_wider_groups_end_within_a_tile(device, tokens, width, inner, group):
     assert_layer(last_dtype(device), tokens, 2, 3, width, inner, (group, group), (True, True))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("tokens", "inner"), [(200, 9600), (800, 4800)], ids=["short", "tall"])
+def test_blocks_claim_more_tiles_than_their_queue_holds(hopper, tokens, inner):
+    assert_layer(Maker(hopper), tokens, 2, 64, 32, inner)
+
+
 def test_each_count_of_rows(make):
     counts = [0, 1, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 0, 127, 128, 129, 191, 193, 255, 256, 257, 300]
     for most in (17, 65, 129, 300):  # the mean chooses the tile

@@ -67,6 +67,21 @@ def test_many_tiles_with_skewed_routing(cuda, mean, width, inner):
         assert_layer(Maker(cuda, dtype, seed=mean), 10 * mean, 4, 40, width, inner, skew=0.7)
 
 
+@pytest.mark.sanitize
+def test_gathering_blocks_claim_more_tiles_than_their_queue_holds(hopper):
+    assert_layer(Maker(hopper), 600, 2, 32, 40, 5000, skew=0.5)
+
+
+@pytest.mark.parametrize("width", [33, pytest.param(264, marks=pytest.mark.sanitize), 1024, 1032])
+@pytest.mark.parametrize("inner", [2048, 2056])
+def test_wide_experts_with_tall_groups(cuda, width, inner):
+    """Hopper copies their rows into sorted order first. Here those are strided, and some slots are skipped."""
+    make = Maker(cuda, matrix_dtypes(cuda)[-1])
+    hidden, _, w13, w2 = make_layer(make, 1602, 4, width, inner)
+    weights, ids = make.normal(801, 2, dtype=torch.float32).abs(), make.integers(-1, 5, 801, 2)
+    assert_experts(hidden[::2], weights, ids, w13, w2)
+
+
 @pytest.mark.parametrize("tokens", [1, 3, 8, 64, 1000])
 @pytest.mark.parametrize("layer", [(8, 32, 2048, 768), (2, 4, 4096, 14336), (8, 16, 1536, 2304)], ids=str)
 def test_sizes_of_real_models(cuda, tokens, layer):

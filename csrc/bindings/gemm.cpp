@@ -84,6 +84,11 @@ Tensor multiply_groups(const Call& call, const Tensor& x, const Tensor& weights,
   GemmParams params = product(input, projection, out);
   params.groups = static_cast<int>(experts);
   params.counts = counts.indices();
+  std::optional<Tensor> tile_counter;
+  if (repays_tile_counter(params, call.stream.device)) {
+    tile_counter = zeros(call, {1}, DType::kInt32);
+    params.tile_counter = tile_counter->data<int>();
+  }
   if (dst_src) {
     params.target_rows = dst_src->indices();
     call.fill_with_zeros(out);  // which rows nothing lands on is not known beforehand

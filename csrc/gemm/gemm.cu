@@ -29,6 +29,8 @@ int64_t partial_sum_count(const GemmParams& p, const Device& device) {
   return uses_wgmma(p, device) ? 0 : mma_partial_sum_count(p, device);
 }
 
+bool repays_tile_counter(const GemmParams& p, const Device& device) { return uses_wgmma(p, device) && p.rows >= 2048; }
+
 void grouped_gemm(const GemmParams& p, const Stream& stream) {
   if (!uses_wgmma(p, stream.device)) return mma_gemm(p, stream);
   if (p.projection.int4) return int4_wgmma_gemm(p, stream);

@@ -75,11 +75,18 @@ struct GemmParams {
 
   // The kernel just ahead in the stream is ours and writes nothing but x, so the weights may be read before it ends.
   bool weights_ready = false;
+  int* tile_counter = nullptr;    // optional, and zero; with it, persistent blocks take the next tile as they come free
   float* partial_sums = nullptr;  // partial_sum_count() of them
 };
 
 // A lone group with too few tiles for the GPU is split along its depth, and needs this much scratch.
 int64_t partial_sum_count(const GemmParams& params, const Device& device);
+
+// Whether a tile counter is worth a launch of its own to zero it.
+bool repays_tile_counter(const GemmParams& params, const Device& device);
+
+// Whether gathered rows are worth copying into order first.
+bool repays_copying_rows(const GemmParams& params, const Device& device);
 
 void grouped_gemm(const GemmParams& params, const Stream& stream);
 
@@ -89,7 +96,7 @@ void zero_unowned_rows(const GemmParams& params, const Stream& stream);
 // The kernels between which grouped_gemm chooses.
 int64_t mma_partial_sum_count(const GemmParams& params, const Device& device);
 void mma_gemm(const GemmParams& params, const Stream& stream);
-void routed_wgmma_gemm(const GemmParams& params, const Stream& stream);  // [N][K] weights
+void routed_wgmma_gemm(GemmParams params, const Stream& stream);        // [N][K] weights
 void dense_wgmma_gemm(const GemmParams& params, const Stream& stream);  // one group, without bias, gating or row tables
 void int4_wgmma_gemm(const GemmParams& params, const Stream& stream);
 

@@ -41,8 +41,6 @@ struct WgmmaConsumer {
   }
 
   EX_DEVICE void compute_tile(GemmTile tile, uint32_t turn_parity) {
-    const WgmmaPlan& plan = ring.plan;
-    tile.column_tile = tile.column_tile * plan.cluster + plan.rank();
     if constexpr (kIsInt4<Form>) tile.column_tile = 2 * tile.column_tile + consumer;
     const WgmmaEpilogue<T, Form> epilogue(p, tile, shared, consumer);
     WgmmaSums<Form> sums = {};
@@ -52,20 +50,20 @@ struct WgmmaConsumer {
   }
 
   EX_DEVICE void run() {
-    const WgmmaPlan& plan = ring.plan;
+    const TileQueue<Form> queue{p, ring};
     const int steps = ceil_div(p.projection.depth, kPanelDepth);
-    int index = plan.first_tile();
+    int position = 0;
     const auto pass_turn = [&] {
-      index += plan.tile_stride();
+      ++position;
       ring.skip(steps);
     };
     if (kTakesTurns && consumer == 1) pass_turn();
     ptx::begin_kernel();
     TileWalk walk;
     GemmTile tile;
-    for (uint32_t parity = 1 - consumer; walk.find(p, plan.grid, index, tile); parity ^= 1) {
+    for (uint32_t parity = 1 - consumer; queue.find(walk, position, tile); parity ^= 1) {
       compute_tile(tile, parity);
-      index += plan.tile_stride();
+      ++position;
       if (kTakesTurns) pass_turn();
     }
   }
@@ -81,7 +79,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, kIsShort<Form> ? 2 : 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(maps.weights);
     if (!p.source_rows) ptx::prefetch_tensor_map(maps.rows);
-    ring.init_barriers(p.source_rows, Form::kSharing);
+    ring.init_barriers(p.source_rows, TileQueue<Form>{p, ring}.is_dynamic(), Form::kSharing);
   }
   plan.cluster > 1 ? ptx::cluster_sync_relaxed() : __syncthreads();
   const int warpgroup = warp_index() / 4;

@@ -21,7 +21,9 @@ template <typename Form>
 WgmmaTiling routed_tiling(const GemmParams& p, int column_tiles) {
   const int mean = mean_rows(p);
   const int rows = std::min<int64_t>(Form::kMaxRows, round_up(int64_t{mean} * (kIsInt4<Form> ? 2 : 4), 32));
-  const int cluster = !p.source_rows && mean >= 96 && column_tiles % 2 == 0 ? 2 : 1;
+  // An odd count gains an empty tile. Among many, that costs less than sharing saves, unless unpacking is the limit.
+  const bool pairs_up = column_tiles % 2 == 0 || (column_tiles > 16 && !kIsInt4<Form>);
+  const int cluster = !p.source_rows && mean >= 96 && pairs_up ? 2 : 1;
   return {rows, cluster, mean <= 16 ? 16 : rows % 32 ? 48 : 32};
 }
 
@@ -29,12 +31,13 @@ WgmmaTiling routed_tiling(const GemmParams& p, int column_tiles) {
 inline CUtensorMap weight_map(const GemmParams& p, const Device& device, int depth, int box_depth, int columns) {
   const Projection& w = p.projection;
   const int halves = w.gating ? 2 : 1;
+  const bool read_once = mean_rows(p) <= PlainForm::kMaxRows;
   return make_tensor_map(device, w.weights.data,
                          {{depth, 1, box_depth},
                           {w.columns, w.weights.column_stride, columns},
                           {halves, w.weights.up_offset, halves},
                           {p.groups, w.weights.group_stride, 1}},
-                         {2, 2 * box_depth});
+                         {2, 2 * box_depth, device.prefers_line_pairs && read_once});
 }
 
 // `maps` comes with everything about the weights.
@@ -42,9 +45,10 @@ template <typename Form>
 void launch_wgmma(const GemmParams& p, const WgmmaTiling& tiling, WgmmaMaps maps, const Stream& stream) {
   const Device& device = stream.device;
   const int columns = tile_columns(p.projection) * tiling.cluster * (Form::kSharing == Sharing::kColumns ? 2 : 1);
-  constexpr int kBand = kIsWide<Form> ? 8 : 16, kReservedBytes = 1024;
+  constexpr int kReservedBytes = 1024;
+  const int band = p.counts || kIsWide<Form> ? 8 : 16;
   WgmmaPlan plan{
-      {tiling.rows, Form::kRowStep, ceil_div(p.projection.columns, columns), kBand}, tiling.cluster, tiling.box_rows};
+      {tiling.rows, Form::kRowStep, ceil_div(p.projection.columns, columns), band}, tiling.cluster, tiling.box_rows};
   plan.panel_bytes = round_up(tiling.rows, tiling.box_rows) * kLineBytes;
   plan.stage_bytes = Form::kHeadBytes + Form::kPanels * plan.panel_bytes;
   const int shared_bytes =

@@ -1,7 +1,7 @@
 // The warpgroup that fills the stages of Hopper's grouped GEMM.
 #pragma once
 
-#include "gemm/wgmma_stages.cuh"
+#include "gemm/wgmma_queue.cuh"
 #include "ptx/gather.cuh"
 
 namespace ex {
@@ -13,11 +13,20 @@ struct WgmmaProducer {
   const GemmParams& p;
   const WgmmaMaps& maps;
   StageRing ring;
+  int claimed = 0;
+
+  EX_DEVICE TileQueue<Form> queue() const { return {p, ring}; }
+
+  // A few steps before the tile's end: late enough to tell which block comes free, early enough to hide the atomic.
+  EX_DEVICE void claim_next_tile(int k) {
+    const int step = max(0, ceil_div(p.projection.depth, kStageDepth) - 3);
+    if (k == step * kStageDepth && queue().leads()) claimed = queue().claim();
+  }
 
   // Also tells the stage's barrier how many bytes of rows the copy engine will bring.
   EX_DEVICE void copy_weights(const StageRing& to, const GemmTile& tile, int k, int row_bytes) const {
     const uint32_t barrier = to.filled(to.stage), address = to.address();
-    const int column = (tile.column_tile * to.plan.cluster + to.plan.rank()) * tile_columns(p.projection);
+    const int column = tile.column_tile * tile_columns(p.projection);
     if constexpr (kIsInt4<Form>) {
       const Int4Scales& int4 = p.projection.int4;
       const int scale_bytes = (kStageDepth >> int4.shift) * Form::kWeightRows * (int4.zeros ? 3 : 2);
@@ -64,6 +73,7 @@ struct WgmmaProducer {
     }
     for (int k = 0; k < p.projection.depth; k += kStageDepth, ring.advance()) {
       ring.wait_until_emptied();
+      claim_next_tile(k);
       if (ptx::elect_lane()) {
         if (k >= early_depth) copy_weights(ring, tile, k, row_bytes);
         copy_rows(tile, k);
@@ -87,6 +97,7 @@ struct WgmmaProducer {
 #pragma unroll 1
     for (int k = 0; k < p.projection.depth; k += kStageDepth, ring.advance()) {
       ring.wait_until_emptied();
+      claim_next_tile(k);
       if (leads && ptx::elect_lane()) copy_weights(ring, tile, k, 0);
       const uint32_t address = SharedTile<kPanelDepth>{ring.address() + Form::kHeadBytes}.chunk(first, column / 8);
 #pragma unroll
@@ -112,11 +123,15 @@ struct WgmmaProducer {
     if (!early && p.counts) ptx::wait_for_inputs();
     TileWalk walk;
     GemmTile tile;
-    for (int i = ring.plan.first_tile(); walk.find(p, ring.plan.grid, i, tile); i += ring.plan.tile_stride()) {
+    int position = 0;
+    while (queue().find(walk, position++, tile)) {
       if (!early) ptx::wait_for_inputs();  // a lone group's first tile is found ahead of this
       gathers ? gather_tile(tile) : copy_tile(tile, early);
       early = false;
+      queue().post(position, claimed);
     }
+    // The other consumer needs an end too. Without any claim, this posts an index above the first tile's.
+    if (Form::kSharing == Sharing::kTurns) queue().post(position, claimed);
     if (gathers) ptx::wait_for_all_copies();
     if (ring.plan.cluster == 1) return;
     // The other block arrives at this one's barriers, which must outlive that.

@@ -12,6 +12,8 @@ constexpr int kPanelDepth = 64;  // a row of a panel is one swizzled line
 constexpr int kLineBytes = 128;
 constexpr int kWeightBytes = kTileWeightRows * kLineBytes;
 constexpr int kMaxStages = 12;
+constexpr int kQueueSlots = 16;
+static_assert(kQueueSlots >= kMaxStages + 3, "the ring alone keeps a slot from reuse until its readers have passed it");
 constexpr int kEpilogueRows = 16;
 constexpr int kEpilogueBytes = kEpilogueRows * kTileWeightRows * 2;
 
@@ -81,8 +83,9 @@ struct WgmmaPlan {
   int stage_bytes;
   int stages;
 
-  // In this order: the barriers and each consumer's row table, two epilogue buffers a consumer, the stages.
-  static constexpr int kTablesOffset = (2 * kMaxStages + 2) * 8;
+  // In this order: the barriers, the queue of tiles, each consumer's row table, its two epilogue buffers, the stages.
+  static constexpr int kQueueOffset = (2 * kMaxStages + 2 + kQueueSlots) * 8;
+  static constexpr int kTablesOffset = kQueueOffset + kQueueSlots * 4;
   static constexpr int kEpilogueOffset = 4096;
   static constexpr int kStagesOffset = kEpilogueOffset + 4 * kEpilogueBytes;
   static_assert(kTablesOffset + 2 * PlainForm::kMaxRows * 8 <= kEpilogueOffset, "a target and a scale for each row");
@@ -106,6 +109,8 @@ struct StageRing {
   EX_DEVICE uint32_t filled(int which) const { return shared + 8 * which; }
   EX_DEVICE uint32_t emptied(int which) const { return filled(kMaxStages + which); }
   EX_DEVICE uint32_t turn(int consumer) const { return filled(2 * kMaxStages + consumer); }
+  EX_DEVICE uint32_t posted(int slot) const { return turn(2 + slot); }
+  EX_DEVICE uint32_t queued(int slot) const { return shared + WgmmaPlan::kQueueOffset + 4 * slot; }
 
   EX_DEVICE void wait_until_filled() const { ptx::mbarrier_wait(filled(stage), phase); }
   EX_DEVICE void wait_until_emptied() const { ptx::mbarrier_wait(emptied(stage), phase ^ 1); }
@@ -131,12 +136,13 @@ struct StageRing {
     stage = position % plan.stages;
   }
 
-  EX_DEVICE void init_barriers(bool gathers, Sharing sharing) const {
+  EX_DEVICE void init_barriers(bool gathers, bool queues, Sharing sharing) const {
     for (int i = 0; i < plan.stages; ++i) {
       ptx::mbarrier_init(filled(i), gathers ? 1 + kWarpgroup : 1);
       ptx::mbarrier_init(emptied(i), (sharing == Sharing::kTurns ? 4 : 8) * plan.cluster);
     }
     for (int consumer = 0; consumer < 2; ++consumer) ptx::mbarrier_init(turn(consumer), 4);
+    for (int slot = 0; queues && slot < kQueueSlots; ++slot) ptx::mbarrier_init(posted(slot), 1);
     ptx::fence_mbarrier_init();
   }
 };

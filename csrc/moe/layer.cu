@@ -20,6 +20,7 @@ struct Scratch {
   uint16_t *inner, *outputs = nullptr;
   int *ids, *sorted_slots, *sorted_tokens, *sizes, *sort;
   float *weights, *sorted_weights;
+  int2* tile_counters;
   int64_t bytes = 0;
 
   Scratch(const LayerParams& p, const Device& device, void* base) {
@@ -37,6 +38,7 @@ struct Scratch {
     take(sorted_tokens, slots);
     take(sorted_weights, slots);
     take(sizes, p.experts);
+    take(tile_counters, 1);
     take(sort, sort_scratch_ints(slots, p.experts));
   }
 };
@@ -46,12 +48,30 @@ void sort_by_expert(const LayerParams& p, const Scratch& scratch, const Stream& 
   SortParams sort{p.ids ? p.ids : IndexView{scratch.ids}, p.slots(), p.experts};
   sort.scratch = scratch.sort;
   sort.sorted_slots = {scratch.sorted_slots};
+  sort.sorted_length = p.slots();
   sort.sizes = scratch.sizes;
   sort.topk = p.topk;
   sort.slot_weights = p.ids ? p.weights : FloatView{scratch.weights};
   sort.sorted_tokens = scratch.sorted_tokens;
   sort.sorted_weights = scratch.sorted_weights;
+  sort.tile_counters = scratch.tile_counters;
   sort_slots(sort, stream);
+}
+
+void multiply_gate_and_up(const LayerParams& p, const Scratch& scratch, const Stream& stream) {
+  GemmParams gemm{p.dtype,         p.gate_up,   p.experts,       p.slots(),
+                  {scratch.sizes}, p.hidden,    p.hidden_stride, scratch.sorted_tokens,
+                  scratch.inner,   p.down.depth};
+  gemm.tile_counter = &scratch.tile_counters->x;
+  if (repays_copying_rows(gemm, stream.device)) {
+    // `outputs` has the same shape, and is free until the second GEMM.
+    copy_sorted_rows({p.dtype, p.hidden, p.hidden_stride, scratch.outputs, p.slots(), p.out_stride},
+                     scratch.sorted_slots, p.topk, stream);
+    gemm.x = scratch.outputs;
+    gemm.x_stride = p.out_stride;
+    gemm.source_rows = nullptr;
+  }
+  grouped_gemm(gemm, stream);
 }
 
 }  // namespace
@@ -64,13 +84,10 @@ void expert_layer(const LayerParams& p, void* memory, const Stream& stream) {
     return (p.down.int4 ? stream_int4_expert_layer : stream_expert_layer)(p, scratch.inner, stream);
   }
   sort_by_expert(p, scratch, stream);
-
+  multiply_gate_and_up(p, scratch, stream);
   const IndexView sizes{scratch.sizes}, sorted_slots{scratch.sorted_slots};
-  grouped_gemm({p.dtype, p.gate_up, p.experts, p.slots(), sizes, p.hidden, p.hidden_stride, scratch.sorted_tokens,
-                scratch.inner, p.down.depth},
-               stream);
   grouped_gemm({p.dtype, p.down, p.experts, p.slots(), sizes, scratch.inner, p.down.depth, nullptr, scratch.outputs,
-                p.out_stride, sorted_slots, scratch.sorted_weights, /*weights_ready=*/true},
+                p.out_stride, sorted_slots, scratch.sorted_weights, /*weights_ready=*/true, &scratch.tile_counters->y},
                stream);
   combine_rows({p.dtype, scratch.outputs, p.out_stride, p.out, p.tokens, p.out_stride},
                {p.topk, {}, {}, p.ids, p.experts}, stream);

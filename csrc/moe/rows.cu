@@ -2,6 +2,7 @@
 
 #include "gemm/gating.cuh"
 #include "moe/rows.h"
+#include "ptx/memory.cuh"
 #include "runtime/launch.cuh"
 
 namespace ex {
@@ -94,7 +95,34 @@ void map_rows(const RowMap& map, const Compute& compute, const Stream& stream) {
   });
 }
 
+// A warp for each row.
+__global__ void __launch_bounds__(kThreads)
+    copy_sorted_rows_kernel(const RowMap map, const int* sorted_slots, const int topk) {
+  ptx::begin_kernel();
+  const int64_t row = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
+  const int slot = row < map.out_rows ? sorted_slots[row] : -1;
+  if (slot < 0) return;
+  const uint16_t* source = input<uint16_t>(map, slot / topk, 0);
+  uint16_t* target = static_cast<uint16_t*>(map.out) + row * map.width;
+  constexpr int kBatch = 4, kStride = 32 * 8;  // loads in flight, and the values between them
+  for (int64_t first = lane_index() * 8; first < map.width; first += kBatch * kStride) {
+    uint4 chunks[kBatch];
+#pragma unroll
+    for (int64_t i = 0, at = first; i < kBatch; ++i, at += kStride) {
+      chunks[i] = ptx::load_streaming(source + at, at < map.width);
+    }
+#pragma unroll
+    for (int64_t i = 0, at = first; i < kBatch; ++i, at += kStride)
+      ptx::store_global(target + at, chunks[i], at < map.width);
+  }
+}
+
 }  // namespace
+
+void copy_sorted_rows(const RowMap& map, const int* sorted_slots, int topk, const Stream& stream) {
+  launch(copy_sorted_rows_kernel, {dim3(ceil_div(map.out_rows, kThreads / 32)), dim3(kThreads)}, stream, map,
+         sorted_slots, topk);
+}
 
 void expand_rows(const RowMap& map, IndexView sorted_slots, int topk, const Stream& stream) {
   map_rows(map, Expand{sorted_slots, topk}, stream);

@@ -17,6 +17,9 @@ struct RowMap {
 // Row p is in[sorted_slots[p] / topk], or zero for a slot out of range.
 void expand_rows(const RowMap& map, IndexView sorted_slots, int topk, const Stream& stream);
 
+// The same for aligned 16-bit rows, but a row with a negative slot is left alone and costs next to nothing.
+void copy_sorted_rows(const RowMap& map, const int* sorted_slots, int topk, const Stream& stream);
+
 // Each input row is `width` gate values, then as many up values.
 void gate_rows(const RowMap& map, const Gating& gating, const Stream& stream);
 

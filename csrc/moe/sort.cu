@@ -98,6 +98,7 @@ EX_DEVICE void describe_experts(const SortParams& p, const int* sizes, const int
     if (p.ends) p.ends[expert] = starts[expert + 1];
   }
   for (int row = total + thread; row < p.sorted_length; row += threads) p.sorted_slots.set(row, p.filler);
+  if (p.tile_counters && thread == 0) *p.tile_counters = {};
   if (!p.padded_total) return;
   if (thread == 0) p.padded_total.set(0, total);
   for (int expert = thread / 32; expert < p.experts; expert += threads / 32) {

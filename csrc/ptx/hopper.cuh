@@ -35,6 +35,17 @@ EX_DEVICE void mbarrier_arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// Stores a word at the same address in block `rank`, and arrives at that block's barrier. It needs no fence.
+EX_DEVICE void send_word(uint32_t address, uint32_t barrier, int rank, uint32_t word) {
+  asm volatile(
+      "{.reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;\n"
+      "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], 4;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [target], %3, [barrier];}" ::"r"(address),
+      "r"(barrier), "r"(rank), "r"(word)
+      : "memory");
+}
+
 // Arrives when this thread's earlier copy_async calls have landed. It counts as one of the barrier's arrivals.
 EX_DEVICE void mbarrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

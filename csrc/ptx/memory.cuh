@@ -24,6 +24,12 @@ EX_DEVICE uint2 load_shared_half_chunk(uint32_t address) {
   return v;
 }
 
+EX_DEVICE uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 EX_DEVICE void store_shared(uint32_t address, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
@@ -42,7 +48,7 @@ EX_DEVICE void store_global(void* target, uint4 v, bool valid) {
 }
 
 // Not ld.global.nc: under dependent launch the data may be written while this kernel already runs.
-// A miss fetches its whole line. Fetching two (L2::256B) costs 4% of Hopper's bandwidth.
+// A miss fetches its whole line. Fetching two (L2::256B) costs an H200 4% of its bandwidth, and gains an H100 little.
 #if __CUDA_ARCH__ >= 750
 #define EX_STREAMING ".L1::no_allocate.L2::128B"
 #else
@@ -64,6 +70,9 @@ EX_DEVICE uint4 load_cached(const void* source, bool valid = true, uint4 v = {})
 
 #undef EX_LOAD_IF
 #undef EX_STREAMING
+
+// Returns the old count. ptxas would aggregate an atomicAdd over the warp, which waits for the result at once.
+EX_DEVICE int count_up(int* counter) { return atomicInc(reinterpret_cast<unsigned*>(counter), INT32_MAX); }
 
 EX_DEVICE void prefetch_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));

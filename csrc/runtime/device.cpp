@@ -65,6 +65,8 @@ Device probe(int index) {
   device.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);
   device.l2_bytes = attribute(cudaDevAttrL2CacheSize, index);
   device.dependent_launch = code.ptxVersion >= 90;
+  // Measured: 3% faster with the H100's five stacks of memory, and 3% slower with the H200's six.
+  device.prefers_line_pairs = attribute(cudaDevAttrGlobalMemoryBusWidth, index) <= 5 * 1024;
   if (test_tier() != Tier::kTorch) imitate_card(device);
   return device;
 }

@@ -18,6 +18,8 @@ struct Device {
   int shared_bytes_per_sm = 0;
   int l2_bytes = 0;
   bool dependent_launch = false;
+  // Whether tiles, which take one line from each of many rows, arrive faster if a miss fetches the next line too.
+  bool prefers_line_pairs = false;
   std::string error;  // why the tier is kTorch
 };
 

@@ -39,10 +39,10 @@ CUtensorMap make_tensor_map(const Device& device, const void* data, std::initial
   const auto swizzle = format.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : format.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                     : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const auto promotion = format.line_pairs ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
   const CUresult status = encode(&map, type, rank, const_cast<void*>(data), sizes, byte_strides + 1, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("the driver refused a tensor map with error " + std::to_string(status));
   }
