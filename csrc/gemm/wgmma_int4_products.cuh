@@ -116,8 +116,7 @@ EX_DEVICE void multiply_short_int4(const GemmParams& p, StageRing& ring, const u
       }
     }
     ptx::fence_async_proxy();  // these reads go before the copy engine's next write
-    __syncwarp();
-    ring.release(ring.stage);
+    ring.release_own();
     ring.advance();
   }
 }

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, kIsShort<Form> ? 2 : 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(maps.weights);
     if (!p.source_rows) ptx::prefetch_tensor_map(maps.rows);
-    ring.init_barriers(p.source_rows, TileQueue<Form>{p, ring}.is_dynamic(), Form::kSharing);
+    ring.init_barriers<Form>(p.source_rows, TileQueue<Form>{p, ring}.is_dynamic());
   }
   plan.cluster > 1 ? ptx::cluster_sync_relaxed() : __syncthreads();
   const int warpgroup = warp_index() / 4;

@@ -124,6 +124,9 @@ struct StageRing {
     }
   }
 
+  // By each consumer thread of the short form, which has no cluster and reads the gathered rows with ordinary loads.
+  EX_DEVICE void release_own() const { ptx::mbarrier_arrive(emptied(stage)); }
+
   EX_DEVICE void advance() {
     if (++stage < plan.stages) return;
     stage = 0;
@@ -136,10 +139,12 @@ struct StageRing {
     stage = position % plan.stages;
   }
 
-  EX_DEVICE void init_barriers(bool gathers, bool queues, Sharing sharing) const {
+  template <typename Form>
+  EX_DEVICE void init_barriers(bool gathers, bool queues) const {
+    constexpr int kReleases = kIsShort<Form> ? 2 * kWarpgroup : Form::kSharing == Sharing::kTurns ? 4 : 8;
     for (int i = 0; i < plan.stages; ++i) {
       ptx::mbarrier_init(filled(i), gathers ? 1 + kWarpgroup : 1);
-      ptx::mbarrier_init(emptied(i), (sharing == Sharing::kTurns ? 4 : 8) * plan.cluster);
+      ptx::mbarrier_init(emptied(i), kReleases * plan.cluster);
     }
     for (int consumer = 0; consumer < 2; ++consumer) ptx::mbarrier_init(turn(consumer), 4);
     for (int slot = 0; queues && slot < kQueueSlots; ++slot) ptx::mbarrier_init(posted(slot), 1);
