@@ -10,9 +10,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from ex_kernels.transformers.attention import attention_forward
+from ex_kernels.transformers.checkpoint.loading import CheckpointError, load_int4
 from ex_kernels.transformers.common import NAME
 from ex_kernels.transformers.experts import experts_forward
-from ex_kernels.transformers.loading import CheckpointError, load_int4
 from ex_kernels.transformers.masks import create_mask
 from ex_kernels.transformers.patching import patch
 from ex_kernels.transformers.sharding import shard_experts

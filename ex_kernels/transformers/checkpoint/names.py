@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from ex_kernels.transformers.checkpoint_files import CheckpointError
+from ex_kernels.transformers.checkpoint.files import CheckpointError
 
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _EXPERT_KEY = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.weight")

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers.models")
 
 from ex_kernels.transformers import patch
 from ex_kernels.transformers.masks import MODEL_TYPES

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ex_kernels.int4 import Int4Weight, from_awq, from_compressed_tensors, from_gptq
 from ex_kernels.int4.layout import CODES_PER_WORD, RUN
-from ex_kernels.transformers.checkpoint_files import CheckpointError, Files
+from ex_kernels.transformers.checkpoint.files import CheckpointError, Files
 
 COMPRESSED = "compressed-tensors"
 Config = Mapping[str, Any]

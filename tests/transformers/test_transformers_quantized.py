@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers.models")
 
 import ex_kernels
 from ex_kernels.transformers import patch

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers.models")
 
 import tokenizers
 import transformers
@@ -17,7 +17,7 @@ import transformers
 from support.models import SHARED, VOCABULARY, recorded_ops, tiny_model
 from support.process import torchrun
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 pytestmark = pytest.mark.skipif(not (ROOT / "examples").exists(), reason="the tests were copied without the examples")
 
 

@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers.models")
 
-from ex_kernels.transformers import CheckpointError, checkpoint_files, load_int4
+from ex_kernels.transformers import CheckpointError, load_int4
+from ex_kernels.transformers.checkpoint import files as checkpoint_files
 from support.checkpoints import INDEX, Checkpoint
 
 COMPRESSED = "compressed-tensors"

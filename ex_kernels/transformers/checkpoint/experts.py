@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ex_kernels.int4 import Int4Weight
 from ex_kernels.int4.layout import CODES_PER_WORD, GROUP_SIZES, RUN
-from ex_kernels.transformers.checkpoint_files import CheckpointError
-from ex_kernels.transformers.checkpoint_names import ExpertKeys
-from ex_kernels.transformers.checkpoint_reader import Reader
+from ex_kernels.transformers.checkpoint.files import CheckpointError
+from ex_kernels.transformers.checkpoint.names import ExpertKeys
+from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.common import Unsupported
 from ex_kernels.transformers.experts import read_experts
 from ex_kernels.transformers.int4_experts import Int4Experts

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ex_kernels._checks import ANY_FLOATS, dtype_name
 from ex_kernels.int4 import Int4Weight
-from ex_kernels.transformers.checkpoint_files import CheckpointError, Tensors
-from ex_kernels.transformers.checkpoint_schemes import Scheme, check_settings
+from ex_kernels.transformers.checkpoint.files import CheckpointError, Tensors
+from ex_kernels.transformers.checkpoint.schemes import Scheme, check_settings
 from ex_kernels.transformers.common import logger
 
 _HARMLESS = (r"\.inv_freq$", r"attn\.[qkv]_(scale|zero_point)$")  # the model computes one; its cache stays in 16 bits

@@ -13,12 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.logging import tqdm
 
-from ex_kernels.transformers.checkpoint_devices import Budget, DeviceMap, Placement, choose_dtype
-from ex_kernels.transformers.checkpoint_experts import ExpertLayer
-from ex_kernels.transformers.checkpoint_files import CheckpointError, Files
-from ex_kernels.transformers.checkpoint_names import match_names
-from ex_kernels.transformers.checkpoint_reader import Reader
-from ex_kernels.transformers.checkpoint_schemes import read_scheme
+from ex_kernels.transformers.checkpoint.devices import Budget, DeviceMap, Placement, choose_dtype
+from ex_kernels.transformers.checkpoint.experts import ExpertLayer
+from ex_kernels.transformers.checkpoint.files import CheckpointError, Files
+from ex_kernels.transformers.checkpoint.names import match_names
+from ex_kernels.transformers.checkpoint.reader import Reader
+from ex_kernels.transformers.checkpoint.schemes import read_scheme
 from ex_kernels.transformers.common import logger
 from ex_kernels.transformers.experts import is_experts
 from ex_kernels.transformers.patching import patch

@@ -9,12 +9,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers.models")
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ex_kernels import Int4Weight, Tier
-from ex_kernels.transformers import CheckpointError, checkpoint_devices, load_int4
+from ex_kernels.transformers import CheckpointError, load_int4
+from ex_kernels.transformers.checkpoint import devices as checkpoint_devices
 from ex_kernels.transformers.int4_experts import Int4Experts
 from support import assert_same_bits, tier
 from support.checkpoints import LINEAR, Checkpoint
@@ -265,7 +266,7 @@ def test_a_hub_name_resolves_through_the_clients_cache(tmp_path):
 
 
 def test_the_examples_of_the_page_run(tmp_path, monkeypatch):
-    page = Path(__file__).parents[1] / "docs" / "int4.md"
+    page = Path(__file__).parents[2] / "docs" / "int4.md"
     if not page.exists():
         pytest.skip("the tests were copied without the docs")
     pytest.importorskip("accelerate")

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers.models")
 
 import transformers
 
@@ -76,7 +76,9 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for family in dict(PLANS):
         tiny_model(family).save_pretrained(folder / family)
-    torchrun(__file__, folder)
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[1]), prepend=":")  # for `support`
+        torchrun(__file__, folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 

@@ -1,0 +1,1 @@
+"""Reads quantised checkpoints into patched models."""
