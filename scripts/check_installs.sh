@@ -50,7 +50,7 @@ need_wheel() {
   WHEEL=$(realpath wheels/*.whl)
 }
 
-binary_tests() { env/bin/python -m pytest -q source/tests/test_binary.py source/tests/test_tier_choice.py; }
+binary_tests() { env/bin/python -m pytest -q source/tests/packaging/test_binary.py source/tests/packaging/test_tier_choice.py; }
 
 wheel() {
   need_wheel

@@ -1,7 +1,7 @@
 """Usage: check_wheel.py WHEEL
 
 Fails unless the file is fit to release: one abi3 module, no library bundled, typed, small, and needing only torch.
-tests/test_binary.py checks the code inside the module.
+tests/packaging/test_binary.py checks the code inside the module.
 """
 
 import re

@@ -4,9 +4,13 @@ device        "cpu" and "cuda"; `cuda` is the GPU alone, and `hopper` only one w
 dtype         float16, bfloat16 and float32
 matrix_dtype  those of them that the device's tier takes for GEMM and attention
 make          seeded inputs on `device`
+
+The folders of tests have no __init__.py, so each file needs a name of its own.
 """
 
+import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -20,6 +24,10 @@ MARKERS = {
     "sanitize": "the short subset that reaches every kernel, for compute-sanitizer",
 }
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+# An installed library outranks a folder without __init__.py. Without it, ours must not pass for an empty one.
+if (spec := importlib.util.find_spec("transformers")) and spec.origin is None:
+    sys.modules["transformers"] = None
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

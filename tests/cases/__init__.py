@@ -1,4 +1,4 @@
-"""The tables behind the tests of the rules that hold for every op (test_rules*.py, test_stress.py).
+"""The tables behind the tests of the rules that hold for every op (tests/contract).
 
 Each module here is a family of ops, with two lists: `CASES` of `Case` and `BAD_CALLS` of `BadCall`. A test's id names
 the family, so `-k attention` selects it.

@@ -21,7 +21,7 @@ class Layer(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """A layer of 32 x 128 in tests/data/int4_formats.safetensors, and the library that packed it."""
+    """A layer of 32 x 128 in tests/ops/int4/int4_formats.safetensors, and the library that packed it."""
 
     library: str
     format: str

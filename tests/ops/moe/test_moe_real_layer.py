@@ -12,7 +12,7 @@ from support.moe_reference import expert_layer
 
 ex = torch.ops.ex
 PATH = os.environ.get("EX_KERNELS_GRANITE_LAYER")
-pytestmark = pytest.mark.skipif(not PATH, reason="needs EX_KERNELS_GRANITE_LAYER: see tests/extract_granite_layer.py")
+pytestmark = pytest.mark.skipif(not PATH, reason="needs EX_KERNELS_GRANITE_LAYER: see extract_granite_layer.py")
 batches = pytest.mark.parametrize("rows", [slice(1), slice(8), slice(40), slice(None)], ids=["1", "8", "40", "all"])
 
 

@@ -1,11 +1,11 @@
-"""Writes data/int4_formats.safetensors: our seeded layers, each packed by its format's own library.
+"""Writes int4_formats.safetensors: our seeded layers, each packed by its format's own library.
 
 The libraries go into a folder of their own, so that they bring no other torch:
 
     pip install --no-deps --no-build-isolation --target LIBS autoawq==0.2.9 auto-gptq==0.7.1 gptqmodel==7.7.0 \
         compressed-tensors==0.21.0 loguru threadpoolctl device-smi pypcre logbar tokenicer defuser requests urllib3 \
         charset-normalizer
-    PYTHONPATH=LIBS python tests/make_int4_formats.py
+    PYTHONPATH=LIBS:tests python tests/ops/int4/make_int4_formats.py
 """
 
 import importlib.metadata
@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from support.int4_formats import RECIPES
 
-OUTPUT = Path(__file__).parent / "data" / "int4_formats.safetensors"
+OUTPUT = Path(__file__).parent / "int4_formats.safetensors"
 
 
 def skip_package_init(name):

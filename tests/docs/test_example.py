@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from support import Maker, assert_rows_close
 
-PATH = str(Path(__file__).parents[1] / "examples" / "decoder_layer.py")
+PATH = str(Path(__file__).parents[2] / "examples" / "decoder_layer.py")
 
 
 @pytest.fixture

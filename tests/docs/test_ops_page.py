@@ -9,7 +9,7 @@ import torch
 import ex_kernels
 from cases.moe import CASES
 
-PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
+PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 pytestmark = pytest.mark.skipif(not PAGE.exists(), reason="the tests were copied without the docs")
 
 

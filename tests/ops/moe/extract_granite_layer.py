@@ -1,8 +1,8 @@
 """Save a few experts of a real model, with real activations and routing, for test_moe_real_layer.py.
 
     pip install "transformers==5.17.0"
-    python tests/extract_granite_layer.py layer.pt
-    EX_KERNELS_GRANITE_LAYER=layer.pt pytest tests/test_moe_real_layer.py
+    python tests/ops/moe/extract_granite_layer.py layer.pt
+    EX_KERNELS_GRANITE_LAYER=layer.pt pytest tests/ops/moe/test_moe_real_layer.py
 
 It downloads IBM's Granite 3.1 MoE (Apache-2.0, 2.7 GB) and needs about 8 GB of memory. The file is about 11 MB.
 """

@@ -11,7 +11,7 @@ from ex_kernels.int4 import from_awq, from_compressed_tensors, from_gptq
 from support import assert_same_bits
 from support.int4_formats import RECIPES, packed, random_layer
 
-FIXTURE = load_file(Path(__file__).parent / "data" / "int4_formats.safetensors")
+FIXTURE = load_file(Path(__file__).parent / "int4_formats.safetensors")
 FORMATS = ["awq", "gptq", "gptq_v2", "compressed-tensors"]
 
 

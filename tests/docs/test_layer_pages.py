@@ -7,7 +7,7 @@ import pytest
 
 from cases import attention, norm
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 pytestmark = pytest.mark.skipif(not DOCS.exists(), reason="the tests were copied without the docs")
 
 

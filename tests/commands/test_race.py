@@ -13,7 +13,7 @@ import torch
 from ex_kernels.bench.inputs import Source
 from ex_kernels.bench.report import OURS, Report, Row
 
-FOLDER = Path(__file__).resolve().parents[1] / "benchmarks"
+FOLDER = Path(__file__).resolve().parents[2] / "benchmarks"
 SETUP = {"MoE dtype": "bfloat16", "vLLM": "0.22.0"}
 SVG = "{http://www.w3.org/2000/svg}"
 
