@@ -7,14 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from machine_code import TOOLS, read_kernels
+
 INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/ +(?:@!?\w+ +)?([\w.]+)")
 ENDS_OF_RUNS = ("BRA", "BAR", "EXIT")
-
-
-def dump(option: str, binary: Path, target: str) -> str:
-    """What cuobjdump prints, with C++ names in place of symbols."""
-    text = subprocess.run(["cuobjdump", option, "-arch", target, binary], stdout=subprocess.PIPE, check=True).stdout
-    return subprocess.run(["c++filt", "--no-params"], input=text, stdout=subprocess.PIPE, check=True).stdout.decode()
 
 
 def straight_runs(code: str) -> Iterator[Counter[str]]:
@@ -33,17 +29,15 @@ def main() -> None:
     parser.add_argument("target", help="such as sm_75")
     options = parser.parse_args()
     try:
-        usage, code = (dump(part, options.binary, options.target) for part in ("-res-usage", "-sass"))
+        kernels = read_kernels(options.binary, options.target)
     except (OSError, subprocess.CalledProcessError) as error:
-        parser.error(f"needs cuobjdump, nvdisasm and c++filt on PATH, and a built binary: {error}")
-    registers = dict(re.findall(r"Function (.+):\s+REG:(\d+)", usage))
+        parser.error(f"needs {TOOLS}, and a built binary: {error}")
     print("registers  matrix  shared loads  kernel")
-    for kernel in code.split("Function : ")[1:]:
-        name = kernel.partition("\n")[0]
-        matrix, loads = max((run["HMMA"] + run["HGMMA"], run["LDS"] + run["LDSM"]) for run in straight_runs(kernel))
+    for kernel in kernels:
+        runs = straight_runs(kernel.listing)
+        matrix, loads = max((run["HMMA"] + run["HGMMA"], run["LDS"] + run["LDSM"]) for run in runs)
         if matrix:
-            short = re.sub(r"ex::(attention::)?|\(anonymous namespace\)::", "", name)
-            print(f"{registers[name]:>9}  {matrix:6}  {loads:12}  {short}")
+            print(f"{kernel.registers:>9}  {matrix:6}  {loads:12}  {kernel.name}")
 
 
 if __name__ == "__main__":
