@@ -67,6 +67,15 @@ class Call:
     def refuse_shape(self, name: str, tensor: Tensor, needs: str) -> NoReturn:
         self.refuse(name, f"shape {bracketed(tensor.shape)}", needs)
 
+    def refuse_type(self, name: str, value: object, needs: str = "a tensor") -> NoReturn:
+        self.refuse(name, "value None" if value is None else f"type {type(value).__name__}", needs)
+
+    def tensors(self, **values: object) -> None:
+        """For a function that is not an op: `define` does this for those that are."""
+        for name, value in values.items():
+            if not isinstance(value, Tensor):
+                self.refuse_type(name, value)
+
     def dtype(self, name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
         if tensor.dtype not in allowed:
             *others, last = map(dtype_name, allowed)

@@ -1,4 +1,4 @@
-"""Defines an op: its schema, its fake, its torch tier, and the twin that the compiled module falls back on."""
+"""`define`, which gives an op all that every op needs."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ex_kernels._checks import Call
+from ex_kernels._checks import Call, refuse_grad
 from ex_kernels._extension import device_tier, load, warn_of_torch_tier
+from ex_kernels._written_views import protect_written_views
 
 _OPS = torch.library.Library("ex", "DEF")
 _TWINS = torch.library.Library("ex_torch_tier", "DEF")  # called by _C for a GPU that it has no code for
@@ -17,12 +18,47 @@ _EVERY_DEVICE = "CompositeExplicitAutograd"  # a compiled CUDA kernel takes prec
 _TAGS = {"tags": (torch.Tag.pt2_compliant_tag,)} if hasattr(torch.Tag, "pt2_compliant_tag") else {}
 
 
-class _Op:
-    """The Python side of one overload."""
+class Op:
+    """An op as its documented function calls it: a missing tensor, or one that needs a gradient, is refused.
 
-    def __init__(self, overload: Any, check: Callable[..., Any], torch_tier: Callable[..., Any]) -> None:
+    `overload` is the bare `torch.ops.ex.NAME`, which does not spend that time.
+    """
+
+    def __init__(self, overload: Any) -> None:
+        self.overload = overload
         self.call = Call(overload._schema.name.removeprefix("ex::"))
-        self.parameters = overload._schema.arguments
+        self.tensors = tuple(
+            (place, parameter.name, isinstance(parameter.type, torch.OptionalType))
+            for place, parameter in enumerate(overload._schema.arguments)
+            if parameter.type.isSubtypeOf(torch.OptionalType.ofTensor())
+        )
+
+    def _check_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for place, name, optional in self.tensors:
+            value = args[place] if place < len(args) else kwargs.get(name)
+            if isinstance(value, Tensor):
+                if value.requires_grad:
+                    refuse_grad(self.call.op, **{name: value})
+            elif value is not None or not optional:
+                self.call.refuse_type(name, value, "a tensor or None" if optional else "a tensor")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._check_tensors(args, kwargs)
+        try:
+            return self.overload(*args, **kwargs)
+        except RuntimeError:  # the dispatcher refuses other types too, so a good call need not pay for our words
+            self._check_tensors(args, kwargs)
+            raise
+
+
+class _Kernels:
+    """What the dispatcher calls in Python: the fake, the torch tier, and the compiled module's twin."""
+
+    def __init__(self, op: Op, check: Callable[..., Any], torch_tier: Callable[..., Any]) -> None:
+        self.call = op.call
+        self.parameters = op.overload._schema.arguments
+        self.required = [name for _, name, optional in op.tensors if not optional]
         self.written = [p.name for p in self.parameters if p.alias_info is not None and p.alias_info.is_write]
         self.check = check
         self.torch_tier = torch_tier
@@ -33,6 +69,7 @@ class _Op:
             parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
             for i, parameter in enumerate(self.parameters)
         }
+        self.call.tensors(**{name: named[name] for name in self.required})  # the dispatcher lets None through
         tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
         device = self.call.same_device(tensors)
         for name in self.written:
@@ -64,15 +101,24 @@ class _Op:
             raise
 
 
-def define(schema: str, check: Callable[..., Any], torch_tier: Callable[..., Any]) -> Any:
-    """Define `torch.ops.ex.NAME` and return the overload.
+def define(
+    schema: str,
+    check: Callable[..., Any],
+    torch_tier: Callable[..., Any],
+    *,
+    in_steps: Callable[..., None] | None = None,
+) -> Op:
+    """Define `torch.ops.ex.NAME`, and return what the documented function calls.
 
-    Both functions get a `Call`, then every argument of the schema by position, with defaults filled in. By then all
-    tensors are known to share a device, and no written one overlaps itself.
+    Both functions get a `Call`, then every argument of the schema by position, with defaults filled in. By then the
+    tensors are all there and share a device, and no written one overlaps itself.
 
     `check` refuses bad arguments without reading values, and returns the op's outputs, empty (None if it has none).
     That makes it the fake too. `torch_tier` returns the results, in any dtype and layout: they are copied into those
     outputs. It writes the arguments that the schema marks as written itself.
+
+    If two written arguments share a storage, torch.compile gets copies of them, which are copied back. Where that costs
+    too much, as for a cache, `in_steps` takes the op's arguments and does its work by calls that write one tensor each.
     """
     full_name = schema.partition("(")[0]
     name, _, overload_name = full_name.partition(".")
@@ -81,11 +127,14 @@ def define(schema: str, check: Callable[..., Any], torch_tier: Callable[..., Any
     if overload_name and overload_name not in getattr(torch.ops.ex, name).overloads():
         delattr(torch.ops.ex, name)  # old torch caches a name's overloads at its first use
     overload = getattr(getattr(torch.ops.ex, name), overload_name or "default")
-    op = _Op(overload, check, torch_tier)
-    _OPS.impl(full_name, op.run, _EVERY_DEVICE)
-    _TWINS.impl(full_name, op.run_as_twin, _EVERY_DEVICE)
+    op = Op(overload)
+    kernels = _Kernels(op, check, torch_tier)
+    _OPS.impl(full_name, kernels.run, _EVERY_DEVICE)
+    _TWINS.impl(full_name, kernels.run_as_twin, _EVERY_DEVICE)
     if hasattr(torch.library, "register_fake"):
-        torch.library.register_fake(f"ex::{full_name}", op.fake, lib=_OPS)
+        torch.library.register_fake(f"ex::{full_name}", kernels.fake, lib=_OPS)
     else:
-        _OPS.impl(full_name, op.fake, "Meta")
-    return overload
+        _OPS.impl(full_name, kernels.fake, "Meta")
+    if kernels.written:
+        protect_written_views(overload, in_steps, _OPS)
+    return op

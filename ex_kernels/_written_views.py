@@ -3,7 +3,7 @@
 Inductor (seen in torch 2.13) has two faults, and both silently put the writes in the wrong place:
 
 - If an op writes two graph inputs that share a storage, it clones the second without its offset. So such a call is
-  traced as steps that write one tensor each.
+  traced on copies, or as steps that write one tensor each.
 - It takes the offset of a view cut inside the graph, such as `kv[1]`, to be 0 if that offset is symbolic, for want of
   a lowering (https://github.com/pytorch/pytorch/issues/198068). So that lowering is added where it is missing.
 """
@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
-
-def _written_places(overload: Any) -> list[int]:
-    return [i for i, argument in enumerate(overload._schema.arguments) if argument.alias_info is not None]
+# Inductor would drop a copy that it can see through, and so bring back the first fault.
+_VIEWS = torch.library.Library("ex_views", "DEF")
+_VIEWS.define("copy(Tensor view) -> Tensor")
+_VIEWS.impl("copy", lambda view: view.clone(memory_format=torch.contiguous_format), "CompositeExplicitAutograd")
 
 
 def _share_storage(first: Any, second: Any) -> bool:
@@ -41,34 +42,29 @@ def _lower_symbolic_offsets() -> None:
         lowering.register_lowering(op)(traced_offset)
 
 
-def through_buffers(overload: Any) -> Callable[..., None]:
-    """Steps for an op that fills small outputs and never reads them: it writes new tensors, which are copied over."""
-
-    def steps(*args: Any) -> None:
-        places = _written_places(overload)
-        buffered = [value.new_empty(value.shape) if i in places else value for i, value in enumerate(args)]
-        overload(*buffered)
-        for i in places:
-            args[i].copy_(buffered[i])
-
-    return steps
-
-
-def protect_written_views(overload: Any, steps: Callable[..., None] | None = None) -> None:
-    """For an op that writes its arguments. If it writes several, `steps` takes the same arguments and does its work."""
+def protect_written_views(overload: Any, in_steps: Callable[..., None] | None, library: torch.library.Library) -> None:
+    """For an op that writes its arguments. `in_steps` is as in `define`."""
     if not hasattr(torch.library, "register_torch_dispatch"):  # before torch 2.5
         return
     from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-    places = _written_places(overload)
+    parameters = overload._schema.arguments
+    names, written_names = [p.name for p in parameters], [p.name for p in parameters if p.alias_info is not None]
 
     def functionalize(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        written = [args[i] for i in places if isinstance(args[i], FunctionalTensor)]
-        if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in written):
+        named = dict(zip(names, args, strict=False)) | kwargs
+        written = {name: named[name] for name in written_names if isinstance(named.get(name), FunctionalTensor)}
+        if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in written.values()):
             _lower_symbolic_offsets()
-        if steps and any(_share_storage(*pair) for pair in itertools.combinations(written, 2)):
-            with mode:
-                return steps(*args, **kwargs)
-        return mode.__torch_dispatch__(op, types, args, kwargs)
+        if not any(_share_storage(*pair) for pair in itertools.combinations(written.values(), 2)):
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        with mode:
+            if in_steps:
+                return in_steps(*args, **kwargs)
+            copies = {name: torch.ops.ex_views.copy(tensor) for name, tensor in written.items()}
+            returned = overload(**named | copies)
+            for name, tensor in written.items():
+                tensor.copy_(copies[name])
+            return returned
 
-    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, functionalize)
+    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, functionalize, lib=library)

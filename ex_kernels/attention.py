@@ -6,9 +6,8 @@ import math
 
 from torch import Tensor
 
-from ex_kernels._checks import FLOATS, INDICES, MAX_SIZE, Call, refuse_grad
+from ex_kernels._checks import FLOATS, INDICES, MAX_SIZE, Call
 from ex_kernels._registry import define
-from ex_kernels._written_views import protect_written_views
 from ex_kernels.torch_tier import attention as torch_tier
 
 MAX_HEAD_SIZE = 256
@@ -154,8 +153,6 @@ _flash_attn_prefill = define(
     _check_prefill,
     torch_tier.flash_attn_prefill,
 )
-protect_written_views(_paged_attention)
-protect_written_views(_flash_attn_prefill)
 
 
 def paged_attention(
@@ -195,10 +192,6 @@ def paged_attention(
         sinks: `[Hq]`, one more logit in each head's softmax, with no value.
         kv_starts: `[B]`. Keys before this index are hidden (left padding).
     """
-    refuse_grad(
-        "paged_attention", out=out, query=query, key_cache=key_cache, value_cache=value_cache,
-        alibi_slopes=alibi_slopes, sinks=sinks,
-    )  # fmt: skip
     _paged_attention(
         out, query, key_cache, value_cache, num_kv_heads, scale, block_tables, seq_lens, block_size, max_seq_len,
         alibi_slopes, window_left=window_left, softcap=softcap, sinks=sinks, kv_starts=kv_starts,
@@ -244,9 +237,6 @@ def flash_attn_prefill(
         window_left: -1 is unbounded.
         window_right: -1 is unbounded.
     """
-    refuse_grad(
-        "flash_attn_prefill", query=query, key=key, value=value, out=out, alibi_slopes=alibi_slopes, sinks=sinks
-    )
     _flash_attn_prefill(
         query, key, value, out, block_tables, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, causal,
         window_left, window_right, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks, kv_starts=kv_starts,

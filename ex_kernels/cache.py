@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ex_kernels._checks import FLOATS, INDICES, Call, refuse_grad
+from ex_kernels._checks import FLOATS, INDICES, Call
 from ex_kernels._registry import define
-from ex_kernels._written_views import protect_written_views
 from ex_kernels.torch_tier import norm as torch_tier
 
 MAX_TOKEN_COLUMNS = 2**21  # elements in all heads of one token
@@ -35,8 +34,8 @@ def _check_both(
 
 
 def _in_steps(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> None:
-    _write_cache(key, key_cache, slot_mapping)
-    _write_cache(value, value_cache, slot_mapping)
+    _write_cache.overload(key, key_cache, slot_mapping)
+    _write_cache.overload(value, value_cache, slot_mapping)
 
 
 _write_cache = define(
@@ -47,9 +46,8 @@ _reshape_and_cache = define(
     "-> ()",
     _check_both,
     torch_tier.reshape_and_cache,
+    in_steps=_in_steps,
 )
-protect_written_views(_write_cache)
-protect_written_views(_reshape_and_cache, _in_steps)
 
 
 def reshape_and_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> None:
@@ -62,11 +60,9 @@ def reshape_and_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache
         value_cache: The same.
         slot_mapping: `[T]`. A negative slot is skipped. A slot named twice gets a mix of its tokens.
     """
-    refuse_grad("reshape_and_cache", key=key, value=value, key_cache=key_cache, value_cache=value_cache)
     _reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
 
 
 def write_cache(rows: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
     """`reshape_and_cache` for one tensor: stores `rows [T, Hkv, D]` in `cache [blocks, Hkv, block_size, D]`."""
-    refuse_grad("write_cache", rows=rows, cache=cache)
     _write_cache(rows, cache, slot_mapping)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ex_kernels._checks import FLOATS, INDICES, Call, refuse_grad
+from ex_kernels._checks import FLOATS, INDICES, Call
 from ex_kernels._registry import define
 from ex_kernels.routing import check_expert_count
 from ex_kernels.torch_tier import gemm as torch_tier
@@ -25,9 +25,9 @@ def check_index_list(call: Call, name: str, tensor: Tensor, length: int) -> None
 
 def _check_hgemm(call: Call, a: Tensor, b: Tensor) -> Tensor:
     call.dtype("a", a, *FLOATS)
-    rows, depth = check_matrix(call, "a", a, "M", "K")
+    rows, k = check_matrix(call, "a", a, "M", "K")
     call.dtype("b", b, a.dtype)
-    _, columns = check_matrix(call, "b", b, depth, "N")
+    _, columns = check_matrix(call, "b", b, k, "N")
     return a.new_empty(rows, columns)
 
 
@@ -35,9 +35,9 @@ def _check_group_gemm(
     call: Call, x: Tensor, weights: Tensor, counts: Tensor, output_n: int | None = None, dst_src: Tensor | None = None
 ) -> Tensor:
     call.dtype("x", x, *FLOATS)
-    rows, depth = check_matrix(call, "x", x, "rows", "K")
+    rows, k = check_matrix(call, "x", x, "rows", "K")
     call.dtype("weights", weights, x.dtype)
-    experts, columns, _ = check_matrix(call, "weights", weights, "E", "N", depth)
+    experts, columns, _ = check_matrix(call, "weights", weights, "E", "N", k)
     check_expert_count(call, "weights", experts)
     check_index_list(call, "counts", counts, experts)
     if output_n is not None and output_n != columns:
@@ -61,7 +61,6 @@ _EXPERT_GEMM, _EXPERT_GEMM_TCU = (
 
 def hgemm(a: Tensor, b: Tensor) -> Tensor:
     """`a [M, K] @ b [K, N]`. Both a row-major `b` and `weight.T` run without a copy."""
-    refuse_grad("hgemm", a=a, b=b)
     return _HGEMM(a, b)
 
 
@@ -71,17 +70,14 @@ def group_gemm(x: Tensor, weights: Tensor, counts: Tensor, output_n: int, dst_sr
     `weights` is `[E, N, K]`, and `output_n` must equal N. With `dst_src [rows]` from `moe_gen_idx`, row p is stored at
     row `dst_src[p]`, which leaves sorted order. Rows that no expert owns are zero.
     """
-    refuse_grad("group_gemm", x=x, weights=weights)
     return _GROUP_GEMM(x, weights, counts, output_n, dst_src)
 
 
 def moe_expert_gemm(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """`group_gemm` without its last two arguments."""
-    refuse_grad("moe_expert_gemm", x=x, weights=weights)
     return _EXPERT_GEMM(x, weights, counts)
 
 
 def moe_expert_gemm_tcu(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Another name for `moe_expert_gemm`: both run on tensor cores."""
-    refuse_grad("moe_expert_gemm_tcu", x=x, weights=weights)
     return _EXPERT_GEMM_TCU(x, weights, counts)

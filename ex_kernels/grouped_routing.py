@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ex_kernels._checks import FLOATS, Call, refuse_grad
+from ex_kernels._checks import FLOATS, Call
 from ex_kernels._registry import define
 from ex_kernels.routing import check_expert_count, check_slots, check_topk
 from ex_kernels.torch_tier import grouped_routing as torch_tier
@@ -70,5 +70,4 @@ def grouped_topk(
         bias: `[E]`. It changes the choice alone: a weight is the plain sigmoid.
         scale: The last factor of every weight.
     """
-    refuse_grad("grouped_topk", gating=gating, bias=bias)
     return _GROUPED_TOPK(gating, topk, num_groups, topk_groups, renormalize, bias=bias, scale=scale)

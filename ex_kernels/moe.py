@@ -131,9 +131,6 @@ def fused_experts(
         limit: 0 means none.
         up_offset: Added to the clamped up values.
     """
-    refuse_grad(
-        "fused_experts", hidden=hidden, topk_weights=topk_weights, w13=w13, w2=w2, w13_bias=w13_bias, w2_bias=w2_bias
-    )
     return _FUSED_EXPERTS(
         hidden, topk_weights, topk_ids, w13, w2, activation=activation, w13_bias=w13_bias, w2_bias=w2_bias,
         interleaved=interleaved, alpha=alpha, limit=limit, up_offset=up_offset,
@@ -150,14 +147,15 @@ def fused_moe_forward(
     renormalize: bool = True,
 ) -> Tensor:
     """`topk_softmax` of `router_logits [T, E]` and `fused_experts` in one call. `num_experts` must equal E."""
-    refuse_grad("fused_moe_forward", hidden=hidden, router_logits=router_logits, w13=w13, w2=w2)
     return _FUSED_MOE_FORWARD(hidden, router_logits, w13, w2, topk, num_experts, renormalize)
 
 
 def moe_decode(hidden: Tensor, w13: Tensor, w2: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
     """`fused_experts` for one token: ids and weights are `[k]`; `hidden`, like the result, is `[H]` or `[1, H]`."""
-    refuse_grad("moe_decode", hidden=hidden, w13=w13, w2=w2, expert_weights=expert_weights)
     return _MOE_DECODE(hidden, w13, w2, expert_ids, expert_weights)
+
+
+_MOE_FORWARD = Call("moe_forward")
 
 
 def _forward_rows(
@@ -172,16 +170,18 @@ def _forward_rows(
     if isinstance(w13, Int4Weight) and isinstance(w2, Int4Weight):
         refuse_grad("moe_forward", hidden=hidden, gate=gate, w13=w13.scales, w2=w2.scales)
         if num_experts is not None and num_experts != w13.shape[0]:
-            Call("moe_forward").refuse("num_experts", f"value {num_experts}", f"{w13.shape[0]}, the E of w13")
-        return FUSED_MOE_FORWARD_INT4(
+            _MOE_FORWARD.refuse("num_experts", f"value {num_experts}", f"{w13.shape[0]}, the E of w13")
+        return FUSED_MOE_FORWARD_INT4.overload(
             hidden, gate, w13.codes, w13.scales, w13.zeros, w2.codes, w2.scales, w2.zeros, topk, renormalize
         )
-    if isinstance(w13, Int4Weight) or isinstance(w2, Int4Weight):
-        Call("moe_forward").refuse("w2", f"type {type(w2).__name__}", f"{type(w13).__name__}, like w13")
+    if not isinstance(w13, Tensor) or not isinstance(w2, Tensor):
+        if not isinstance(w13, Tensor | Int4Weight):
+            _MOE_FORWARD.refuse_type("w13", w13, "a tensor or an Int4Weight")
+        _MOE_FORWARD.refuse_type("w2", w2, f"{type(w13).__name__}, like w13")
     refuse_grad("moe_forward", hidden=hidden, gate=gate, w13=w13, w2=w2)
     if num_experts is None:
         num_experts = w13.shape[0] if w13.dim() > 0 else 0
-    return _FUSED_MOE_FORWARD(hidden, gate, w13, w2, topk, num_experts, renormalize)
+    return _FUSED_MOE_FORWARD.overload(hidden, gate, w13, w2, topk, num_experts, renormalize)
 
 
 def moe_forward(
@@ -197,11 +197,12 @@ def moe_forward(
 
     `w13` and `w2` are both tensors, or both 4-bit weights.
     """
+    _MOE_FORWARD.tensors(hidden=hidden, gate=gate)
     if hidden.dim() == 0:
-        Call("moe_forward").refuse_shape("hidden", hidden, "shape [..., H]")
+        _MOE_FORWARD.refuse_shape("hidden", hidden, "shape [..., H]")
     batch = hidden.shape[:-1]
     if gate.dim() != hidden.dim() or gate.shape[:-1] != batch:
-        Call("moe_forward").refuse_shape("gate", gate, f"shape {bracketed([*batch, 'E'])}")
+        _MOE_FORWARD.refuse_shape("gate", gate, f"shape {bracketed([*batch, 'E'])}")
     if hidden.dim() == 2:  # spares a one-token call three reshapes
         return _forward_rows(hidden, gate, w13, w2, topk, renormalize, num_experts)
     rows, logits = (tensor.reshape(math.prod(batch), tensor.shape[-1]) for tensor in (hidden, gate))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ex_kernels._checks import ANY_FLOATS, FLOATS, Call, refuse_grad
+from ex_kernels._checks import ANY_FLOATS, FLOATS, Call
 from ex_kernels._registry import define
 from ex_kernels.gemm import check_index_list, check_matrix
 from ex_kernels.routing import MAX_TOPK, check_slots
@@ -60,19 +60,16 @@ def moe_expand_input(x: Tensor, src_dst: Tensor, dst_src: Tensor, topk: int) -> 
 
     Row p is `x[dst_src[p] // topk]`, or zero where `dst_src[p]` is -1.
     """
-    refuse_grad("moe_expand_input", x=x)
     return _EXPAND(x, src_dst, dst_src, topk)
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
     """`silu(x[..., :I]) * x[..., I:]` for `x [..., 2I]`, in fp32 and rounded once."""
-    refuse_grad("silu_and_mul", x=x)
     return _SILU(x)
 
 
 def gelu_and_mul(x: Tensor, approximate: str = "none") -> Tensor:
     """`gelu(x[..., :I]) * x[..., I:]` for `x [..., 2I]`. `approximate` is "none" or "tanh", as in PyTorch."""
-    refuse_grad("gelu_and_mul", x=x)
     return _GELU(x, approximate)
 
 
@@ -82,5 +79,4 @@ def moe_combine_result(y: Tensor, weights: Tensor, src_dst: Tensor | None = None
     `y` is in slot order; with `src_dst` it is in sorted order. The chain must leave sorted order exactly once: pass
     `dst_src` to the second `group_gemm`, or `src_dst` here. Otherwise the shapes are right and the tokens are mixed up.
     """
-    refuse_grad("moe_combine_result", y=y, weights=weights)
     return _COMBINE(y, weights, src_dst)

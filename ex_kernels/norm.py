@@ -7,9 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from ex_kernels._checks import FLOATS, Call, refuse_grad
+from ex_kernels._checks import FLOATS, Call
 from ex_kernels._registry import define
-from ex_kernels._written_views import protect_written_views
 from ex_kernels.torch_tier import norm as torch_tier
 
 
@@ -38,7 +37,7 @@ def _check_fused_add(call: Call, x: Tensor, residual: Tensor, weight: Tensor, ep
 
 
 def _fused_add_in_steps(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    _rms_norm(x, residual.add_(x), weight, eps)
+    _rms_norm.overload(x, residual.add_(x), weight, eps)
 
 
 _rms_norm = define(
@@ -48,9 +47,8 @@ _fused_add_rms_norm = define(
     "fused_add_rms_norm(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps) -> ()",
     _check_fused_add,
     torch_tier.fused_add_rms_norm,
+    in_steps=_fused_add_in_steps,
 )
-protect_written_views(_rms_norm)
-protect_written_views(_fused_add_rms_norm, _fused_add_in_steps)
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
@@ -62,7 +60,6 @@ def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         weight: `[H]`, in any of those dtypes.
         eps: Added to the mean square.
     """
-    refuse_grad("rms_norm", out=out, x=x, weight=weight)
     _rms_norm(out, x, weight, eps)
 
 
@@ -75,5 +72,4 @@ def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) 
         weight: `[H]`, in any of the three dtypes.
         eps: Added to the mean square.
     """
-    refuse_grad("fused_add_rms_norm", x=x, residual=residual, weight=weight)
     _fused_add_rms_norm(x, residual, weight, eps)

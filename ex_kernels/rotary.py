@@ -6,9 +6,8 @@ import math
 
 from torch import Tensor
 
-from ex_kernels._checks import FLOATS, INDICES, MAX_SIZE, Call, refuse_grad
+from ex_kernels._checks import FLOATS, INDICES, MAX_SIZE, Call
 from ex_kernels._registry import define
-from ex_kernels._written_views import protect_written_views
 from ex_kernels.cache import MAX_TOKEN_COLUMNS
 from ex_kernels.torch_tier import norm as torch_tier
 
@@ -43,7 +42,7 @@ def _check(
 
 def _in_steps(positions: Tensor, query: Tensor, key: Tensor, head_size: int, cache: Tensor, is_neox: bool) -> None:
     for heads in (query, key):
-        _rotary_embedding(positions, heads, None, head_size, cache, is_neox)
+        _rotary_embedding.overload(positions, heads, None, head_size, cache, is_neox)
 
 
 _rotary_embedding = define(
@@ -51,8 +50,8 @@ _rotary_embedding = define(
     "bool is_neox) -> ()",
     _check,
     torch_tier.rotary_embedding,
+    in_steps=_in_steps,
 )
-protect_written_views(_rotary_embedding, _in_steps)
 
 
 def rotary_embedding(
@@ -69,5 +68,4 @@ def rotary_embedding(
             are left alone. It may be float32 beside 16-bit heads.
         is_neox: True pairs element i with `i + width / 2`; False pairs neighbours (GPT-J).
     """
-    refuse_grad("rotary_embedding", query=query, key=key, cos_sin_cache=cos_sin_cache)
     _rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ex_kernels._checks import ANY_FLOATS, FLOATS, INDICES, MAX_SIZE, Call, refuse_grad
 from ex_kernels._registry import define
-from ex_kernels._written_views import protect_written_views, through_buffers
 from ex_kernels.torch_tier import routing as torch_tier
 
 MAX_EXPERTS = 4096
@@ -117,19 +116,15 @@ _GEN_IDX = define(
     _check_gen_idx,
     torch_tier.moe_gen_idx,
 )
-protect_written_views(_TOPK_SOFTMAX_OUT, through_buffers(_TOPK_SOFTMAX_OUT))
-protect_written_views(_ALIGN, through_buffers(_ALIGN))
 
 
 def _route(gating: Tensor, topk: int, renormalize: bool = True) -> tuple[Tensor, Tensor]:
-    refuse_grad("topk_softmax", gating=gating)
     return _TOPK_SOFTMAX(gating, topk, renormalize)
 
 
 def _route_into(
     topk_weights: Tensor, topk_ids: Tensor, token_expert_indices: Tensor, gating: Tensor, renormalize: bool = False
 ) -> None:
-    refuse_grad("topk_softmax", topk_weights=topk_weights, gating=gating)
     _TOPK_SOFTMAX_OUT(topk_weights, topk_ids, token_expert_indices, gating, renormalize)
 
 
@@ -167,6 +162,7 @@ def moe_topk_softmax(
     renormalize: bool = False,
 ) -> None:
     """`topk_softmax` of `gating_output [T, E]` into three `[T, k]` buffers; `token_expert_indices[t, j] = j*T + t`."""
+    Call("moe_topk_softmax").tensors(gating_output=gating_output)  # the op knows it by another name
     refuse_grad("moe_topk_softmax", topk_weights=topk_weights, gating_output=gating_output)
     _TOPK_SOFTMAX_OUT(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize)
 

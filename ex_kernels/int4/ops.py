@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ex_kernels._checks import FLOATS, Call, refuse_grad
+from ex_kernels._checks import FLOATS, Call
 from ex_kernels._expert_checks import check_biases, check_choices, check_gating, check_logits
 from ex_kernels._registry import define
 from ex_kernels.gemm import check_matrix
@@ -93,10 +93,6 @@ def fused_experts_int4(
 
     Scales and biases have the dtype of `hidden`. The two weights may differ in group size and in having zero points.
     """
-    refuse_grad(
-        "fused_experts_int4", hidden=hidden, topk_weights=topk_weights, w13_scales=w13_scales, w2_scales=w2_scales,
-        w13_bias=w13_bias, w2_bias=w2_bias,
-    )  # fmt: skip
     return FUSED_EXPERTS_INT4(
         hidden, topk_weights, topk_ids, w13_codes, w13_scales, w13_zeros, w2_codes, w2_scales, w2_zeros,
         activation=activation, w13_bias=w13_bias, w2_bias=w2_bias, alpha=alpha, limit=limit, up_offset=up_offset,
@@ -116,9 +112,6 @@ def fused_moe_forward_int4(
     renormalize: bool = True,
 ) -> Tensor:
     """`topk_softmax` of `router_logits [T, E]` and `fused_experts_int4` in one call."""
-    refuse_grad(
-        "fused_moe_forward_int4", hidden=hidden, router_logits=router_logits, w13_scales=w13_scales, w2_scales=w2_scales
-    )
     return FUSED_MOE_FORWARD_INT4(
         hidden, router_logits, w13_codes, w13_scales, w13_zeros, w2_codes, w2_scales, w2_zeros, topk, renormalize
     )

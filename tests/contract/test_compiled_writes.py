@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ex_kernels
+from ex_kernels import _written_views
 from support import Maker, assert_same_bits
 
 pytestmark = [
@@ -14,7 +15,12 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    from torch._inductor import config
+
     torch.compiler.reset()
+    # The cache on disk goes by the traced graph alone, and would hide a change in how its writes are compiled.
+    with config.patch(fx_graph_cache=False):
+        yield
 
 
 def test_a_write_is_declared(make):
@@ -85,3 +91,21 @@ def test_two_written_views_cut_inside_the_graph(device):
     compiled = torch.compile(step, fullgraph=True, dynamic=True)
     for tokens in (5, 9):
         assert_same_bits(compiled(*arguments(tokens)), step(*arguments(tokens)))
+
+
+def test_an_op_without_steps_keeps_what_it_reads_and_writes(device):
+    def add_both(first, second, *, amount):
+        first.add_(amount)
+        second.add_(first)
+
+    with torch.library._scoped_library("ex_test", "FRAGMENT") as library:
+        library.define("add_both(Tensor(a!) first, Tensor(b!) second, *, float amount) -> ()")
+        library.impl("add_both", add_both, "CompositeExplicitAutograd")
+        op = torch.ops.ex_test.add_both.default
+        _written_views.protect_written_views(op, None, library)
+        compiled = torch.compile(lambda first, second: op(first, second, amount=2.0), fullgraph=True, dynamic=True)
+        for rows in (5, 9):
+            written, expected = (Maker(device).normal(3, rows, 8) for _ in range(2))
+            compiled(written[1], written[2])
+            add_both(expected[1], expected[2], amount=2.0)
+            assert_same_bits(written, expected)

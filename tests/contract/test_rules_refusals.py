@@ -118,3 +118,19 @@ def test_function_refuses_inputs_that_require_grad(case):
                 case.function(**arguments)
             with torch.inference_mode():
                 assert_same_bits(case.results(case.function(**arguments), arguments), expected)
+
+
+def required_tensors(case):
+    return [argument.name for argument in case.overload._schema.arguments if str(argument.type) == "Tensor"]
+
+
+@each_case
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_function_names_what_is_not_a_tensor(case, mode):
+    arguments = case.seeded("cpu")
+    for name in required_tensors(case):
+        with mode(), pytest.raises(RuntimeError, match=f"^{case.name}: {name} has value None, but needs a tensor$"):
+            case.function(**arguments | {name: None})
+    for name, tensor in tensors_of(arguments).items():
+        with mode(), pytest.raises(RuntimeError, match=f"^{case.name}: {name} has type list, but needs a tensor"):
+            case.function(**arguments | {name: tensor.tolist()})

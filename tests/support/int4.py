@@ -5,11 +5,11 @@ import torch
 from ex_kernels import Int4Weight
 
 
-def random_weight(make, experts, rows, depth, group_size, zeros):
+def random_weight(make, experts, rows, k, group_size, zeros):
     """Every code and zero point occurs, and scales have both signs and many sizes, so that no mix-up can hide."""
-    codes = make.integers(-(2**31), 2**31, experts, rows, depth // 8)
-    groups = (experts, depth // group_size, rows)
-    scales = make.normal(*groups, scale=max(depth, 1) ** -0.5 / 6)
+    codes = make.integers(-(2**31), 2**31, experts, rows, k // 8)
+    groups = (experts, k // group_size, rows)
+    scales = make.normal(*groups, scale=max(k, 1) ** -0.5 / 6)
     return Int4Weight(codes, scales, make.integers(0, 17, *groups, dtype=torch.uint8) if zeros else None)
 
 

@@ -62,15 +62,13 @@ RECIPES = {
 }
 
 
-def random_layer(generator, rows, depth, group_size, symmetric=False):
+def random_layer(generator, rows, k, group_size, symmetric=False):
     """Its values are exact in fp16 and bf16, and keep the size of an activation."""
-    size = depth if group_size == -1 else group_size
-    groups = (rows, -(-depth // size))
+    size = k if group_size == -1 else group_size
+    groups = (rows, -(-k // size))
     zeros = torch.full(groups, 8) if symmetric else torch.randint(16, groups, generator=generator)
     scales = torch.randint(4, 16, groups, generator=generator) / 2**10
-    return Layer(
-        torch.randint(16, (rows, depth), generator=generator), zeros, scales.half(), torch.arange(depth) // size
-    )
+    return Layer(torch.randint(16, (rows, k), generator=generator), zeros, scales.half(), torch.arange(k) // size)
 
 
 def _words(values, order=range(8)):

@@ -26,10 +26,10 @@ def assert_exact(result, answer):
     assert result.is_contiguous()
 
 
-def assert_hgemm(make, dtype, rows, columns, depth, transposed):
-    print(f"M={rows} N={columns} K={depth}")
-    a = whole(make, dtype, rows, depth)
-    b = whole(make, dtype, columns, depth).T if transposed else whole(make, dtype, depth, columns)
+def assert_hgemm(make, dtype, rows, columns, k, transposed):
+    print(f"M={rows} N={columns} K={k}")
+    a = whole(make, dtype, rows, k)
+    b = whole(make, dtype, columns, k).T if transposed else whole(make, dtype, k, columns)
     result = ex.hgemm(a, b)
     assert (result.shape, result.dtype) == ((rows, columns), dtype)
     assert_exact(result, a.double() @ b.double())
@@ -41,10 +41,10 @@ def grouped_answer(x, weights, counts):
     return torch.cat([*products, unowned.new_zeros(len(unowned), weights.shape[1])])
 
 
-def assert_grouped(make, dtype, counts, columns, depth, spare_rows=0, scatter=False):
-    print(f"counts={counts} N={columns} K={depth} {spare_rows=} {scatter=}")
+def assert_grouped(make, dtype, counts, columns, k, spare_rows=0, scatter=False):
+    print(f"counts={counts} N={columns} K={k} {spare_rows=} {scatter=}")
     owned, rows = sum(counts), sum(counts) + spare_rows
-    x, weights = whole(make, dtype, rows, depth), whole(make, dtype, len(counts), columns, depth)
+    x, weights = whole(make, dtype, rows, k), whole(make, dtype, len(counts), columns, k)
     answer, dst_src = grouped_answer(x, weights, counts), None
     x[owned:] = torch.nan
     weights[make.ints(counts) == 0] = torch.nan
@@ -60,8 +60,8 @@ def assert_grouped(make, dtype, counts, columns, depth, spare_rows=0, scatter=Fa
 @both_layouts
 @pytest.mark.parametrize("tile", TILE_ROWS)
 def test_hgemm_at_the_edges_of_tiles(make, matrix_dtype, tile, transposed):
-    for rows, columns, depth in ((tile - 1, 136, 72), (tile, 128, 64), (tile + 1, 56, 200), (2 * tile + 3, 321, 31)):
-        assert_hgemm(make, matrix_dtype, rows, columns, depth, transposed)
+    for rows, columns, k in ((tile - 1, 136, 72), (tile, 128, 64), (tile + 1, 56, 200), (2 * tile + 3, 321, 31)):
+        assert_hgemm(make, matrix_dtype, rows, columns, k, transposed)
 
 
 @both_layouts
@@ -100,20 +100,20 @@ def test_hgemm_in_each_tile_width(hopper, width, short_side, transposed):
 
 
 @both_layouts
-@pytest.mark.parametrize("depth", [8, 64, 136, 256, pytest.param(328, marks=pytest.mark.sanitize)])
+@pytest.mark.parametrize("k", [8, 64, 136, 256, pytest.param(328, marks=pytest.mark.sanitize)])
 @pytest.mark.parametrize("shape", [(1400, 6133), (1535, 5448)], ids=str)
-def test_hgemm_whose_stores_wait_for_the_next_tile(hopper, shape, depth, transposed):
+def test_hgemm_whose_stores_wait_for_the_next_tile(hopper, shape, k, transposed):
     """Two waves of Hopper's widest tile, alone and in clusters. A short sum has too few steps to hide all stores."""
     for dtype in matrix_dtypes(hopper):
-        assert_hgemm(Maker(hopper), dtype, *shape, depth, transposed)
+        assert_hgemm(Maker(hopper), dtype, *shape, k, transposed)
 
 
 @pytest.mark.sanitize
 @both_layouts
-@pytest.mark.parametrize(("rows", "depth"), [(13, 1032), (32, 1544), (9, 2056), (20, 3000)])
-def test_hgemm_split_along_the_sum(make, rows, depth, transposed):
+@pytest.mark.parametrize(("rows", "k"), [(13, 1032), (32, 1544), (9, 2056), (20, 3000)])
+def test_hgemm_split_along_the_sum(make, rows, k, transposed):
     """Two to five splits, of which Hopper adds two and four within a cluster."""
-    assert_hgemm(make, torch.float16, rows, 200, depth, transposed)
+    assert_hgemm(make, torch.float16, rows, 200, k, transposed)
 
 
 @both_layouts
@@ -127,9 +127,9 @@ def test_hgemm_of_real_numbers(make, matrix_dtype, rows, transposed):
 @pytest.mark.parametrize("rows", [1, 17, 129])
 def test_no_tail_of_the_sum_is_dropped(make, rows, columns):
     a, b = make.full(1, rows * 300), make.full(1, 300 * columns)
-    depths = range(1, 301)
-    products = [ex.hgemm(a[: rows * k].view(rows, k), b[: k * columns].view(k, columns)) for k in depths]
-    assert_same_bits(torch.stack(products), make.floats(depths)[:, None, None].expand(-1, rows, columns))
+    sizes_of_k = range(1, 301)
+    products = [ex.hgemm(a[: rows * k].view(rows, k), b[: k * columns].view(k, columns)) for k in sizes_of_k]
+    assert_same_bits(torch.stack(products), make.floats(sizes_of_k)[:, None, None].expand(-1, rows, columns))
 
 
 @both_layouts
@@ -161,20 +161,20 @@ def test_hgemm_with_more_rows_than_a_grid_has(make):
 
 @given(st.tuples(*[st.integers(1, 300)] * 3), st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS))
 def test_hgemm_of_any_shape_and_layout(device, shape, a_layout, b_layout):
-    make, (rows, columns, depth) = Maker(device), shape
-    a, b = whole(make, torch.float16, rows, depth), whole(make, torch.float16, depth, columns)
+    make, (rows, columns, k) = Maker(device), shape
+    a, b = whole(make, torch.float16, rows, k), whole(make, torch.float16, k, columns)
     assert_exact(ex.hgemm(Guarded(a, a_layout).view, Guarded(b, b_layout).view), a.double() @ b.double())
 
 
 @pytest.mark.parametrize("mean", [1, 5, 12, 24, 48, 96, 150, 220, 330, 700])
-@pytest.mark.parametrize("depth", [72, 1032, 4096])
-def test_every_tile_edge_in_every_tile_shape(cuda, mean, depth):
+@pytest.mark.parametrize("k", [72, 1032, 4096])
+def test_every_tile_edge_in_every_tile_shape(cuda, mean, k):
     """The tile's shape follows the mean rows of an expert, so filler experts bring the mean to its target."""
     counts = [rows + step for rows in TILE_ROWS for step in (-1, 0, 1) if rows <= 8 * mean]
     missing = mean * len(counts) - sum(counts)
     counts += [0, missing + 2 * mean] if missing >= 0 else [0] * (-missing // mean)
     for dtype in matrix_dtypes(cuda):
-        assert_grouped(Maker(cuda), dtype, counts, 328, depth)
+        assert_grouped(Maker(cuda), dtype, counts, 328, k)
 
 
 @pytest.mark.sanitize
@@ -203,12 +203,12 @@ def test_many_experts_with_several_tiles_each(make, experts):
     assert_grouped(make, torch.float16, [1, *counts[2:], 129], 136, 40, spare_rows=5)
 
 
-@pytest.mark.parametrize("depth", [8, pytest.param(64, marks=pytest.mark.sanitize), 200, 456])
+@pytest.mark.parametrize("k", [8, pytest.param(64, marks=pytest.mark.sanitize), 200, 456])
 @pytest.mark.parametrize(("most", "columns"), [(100, 7300), (300, 4090), (300, 4100)])
-def test_blocks_claim_more_tiles_than_their_queue_holds(hopper, most, columns, depth):
+def test_blocks_claim_more_tiles_than_their_queue_holds(hopper, most, columns, k):
     """Alone, in clusters, and in clusters with an empty tile. The shorter the sum, the further a producer leads."""
     make = Maker(hopper)
-    assert_grouped(make, torch.float16, make.integers(0, most, 60).tolist(), columns, depth, spare_rows=7)
+    assert_grouped(make, torch.float16, make.integers(0, most, 60).tolist(), columns, k, spare_rows=7)
 
 
 @pytest.mark.sanitize
@@ -229,9 +229,9 @@ def test_a_bad_count_among_many_experts_is_clamped(cuda, experts, guilty, bad_co
     assert_exact(ex.group_gemm(x, weights, counts, 24), grouped_answer(x, weights, kept.tolist()))
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(0, 8), (8, 0), (1, 1), (13, 77)])
-def test_groups_with_tiny_or_odd_matrices(make, columns, depth):
-    assert_grouped(make, torch.float16, [3, 0, 40], columns, depth, spare_rows=2)
+@pytest.mark.parametrize(("columns", "k"), [(0, 8), (8, 0), (1, 1), (13, 77)])
+def test_groups_with_tiny_or_odd_matrices(make, columns, k):
+    assert_grouped(make, torch.float16, [3, 0, 40], columns, k, spare_rows=2)
 
 
 def test_dst_src_of_minus_one_drops_an_owned_row(make):

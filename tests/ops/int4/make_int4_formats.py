@@ -46,10 +46,10 @@ def by_autoawq(recipe, layer):
 def by_auto_gptq(recipe, layer):
     from auto_gptq.nn_modules.qlinear.qlinear_cuda_old import QuantLinear
 
-    rows, depth = layer.codes.shape
-    module = QuantLinear(4, recipe.group_size, depth, rows, bias=False)
+    rows, k = layer.codes.shape
+    module = QuantLinear(4, recipe.group_size, k, rows, bias=False)
     module.pack(as_linear(layer), layer.scales, layer.zeros.float(), layer.group_of)
-    return module.state_dict(), module(torch.eye(depth, dtype=recipe.dtype)).T
+    return module.state_dict(), module(torch.eye(k, dtype=recipe.dtype)).T
 
 
 def by_gptqmodel(recipe, layer):
@@ -57,8 +57,8 @@ def by_gptqmodel(recipe, layer):
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.utils import model as formats
 
-    rows, depth = layer.codes.shape
-    module = TorchLinear(4, recipe.group_size, recipe.symmetric, recipe.reordered, depth, rows)
+    rows, k = layer.codes.shape
+    module = TorchLinear(4, recipe.group_size, recipe.symmetric, recipe.reordered, k, rows)
     module.pack_original(as_linear(layer), layer.scales, layer.zeros.float(), layer.group_of.int())
     if recipe.format == "gptq":
         formats.convert_gptq_v2_to_v1_format_module(module, QuantizeConfig(bits=4))

@@ -65,10 +65,10 @@ def test_reordered_groups_are_refused_by_name():
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    ("depth", "group_size", "ours"), [(512, 256, 128), (192, 128, 64), (96, -1, 32), (192, 96, 32), (32, 32, 32)]
+    ("k", "group_size", "ours"), [(512, 256, 128), (192, 128, 64), (96, -1, 32), (192, 96, 32), (32, 32, 32)]
 )
-def test_other_group_sizes_repeat_their_scales(device, format, depth, group_size, ours):
-    layer = seeded_layer(24, depth, group_size)
+def test_other_group_sizes_repeat_their_scales(device, format, k, group_size, ours):
+    layer = seeded_layer(24, k, group_size)
     weight = convert(packed(layer, format), format, group_size, device)
     assert weight.group_size == ours
     assert_same_bits(weight.dequantize()[0], layer.weight())

@@ -126,7 +126,7 @@ def test_biases_and_activations(make, tokens, options):
 
 
 @BOTH_PATHS
-def test_a_large_scale_does_not_overflow_past_the_depth(make, tokens):
+def test_a_large_scale_does_not_overflow_past_the_end_of_k(make, tokens):
     """With this scale a code of 0 would be -inf, but no weight has it."""
     w13, w2 = random_experts(make, 2, 32, 32, (32, 32), (False, False))
     w2.codes |= 0x11111111

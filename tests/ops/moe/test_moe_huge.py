@@ -53,8 +53,8 @@ def test_expand_and_combine(make):
     assert torch.equal(ex.moe_combine_result(rows, make.full(0.125, 32800, 8), backwards), x)
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(32768, 8), (8, 32768)])
-def test_hgemm(make, columns, depth):
-    a, b = make.full(0, 65600, depth), make.normal(depth, columns)
-    a[-100:] = make.normal(100, depth)
+@pytest.mark.parametrize(("columns", "k"), [(32768, 8), (8, 32768)])
+def test_hgemm(make, columns, k):
+    a, b = make.full(0, 65600, k), make.normal(k, columns)
+    a[-100:] = make.normal(100, k)
     assert_rows_close(ex.hgemm(a, b)[-200:], a[-200:].double() @ b.double())
