@@ -7,8 +7,8 @@ from ex_kernels.transformers import _version  # noqa: F401
 
 # isort: split
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.moe import ExpertsInterface
 
+from ex_kernels.transformers._compat import ExpertsInterface
 from ex_kernels.transformers.attention import attention_forward
 from ex_kernels.transformers.checkpoint.loading import CheckpointError, load_int4
 from ex_kernels.transformers.common import NAME

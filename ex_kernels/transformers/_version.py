@@ -1,6 +1,7 @@
-"""Turns a missing or old transformers into one sentence, before anything is imported from it."""
+"""Turns a missing, old or too different transformers into one sentence."""
 
 OLDEST = (5, 17)
+NEWEST_TESTED = "5.27.1"
 _REMEDY = f"pip install 'transformers>={OLDEST[0]}.{OLDEST[1]}'"
 
 try:
@@ -12,3 +13,8 @@ except ModuleNotFoundError as error:
 
 if tuple(int(part) for part in __version__.split(".")[:2]) < OLDEST:
     raise ImportError(f"ex_kernels.transformers cannot use transformers {__version__}: {_REMEDY}")
+
+
+def lacks(error: ImportError) -> ImportError:
+    remedy = f"pip install 'transformers=={NEWEST_TESTED}'"
+    return ImportError(f"ex_kernels.transformers cannot use transformers {__version__} ({error}): {remedy}")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ex_kernels.attention import MAX_HEAD_SIZE
+from ex_kernels.transformers._compat import sdpa_attention_forward
 from ex_kernels.transformers.common import note_fallback, obstacle
 from ex_kernels.transformers.masks import MODEL_TYPES, dense_mask, is_spans, make_spans
 

@@ -7,21 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from transformers import activations
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ex_kernels.routing import MAX_EXPERTS, MAX_TOPK
+from ex_kernels.transformers import _compat
 from ex_kernels.transformers.common import Unsupported, note_fallback, obstacle
 
 _FUSED_EXPERTS = torch.ops.ex.fused_experts.default
-_ACTIVATIONS = {
-    nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-}
 _DECODE_TOKENS = 256  # up to here, a compiled call is taken for a decode step
 
 
@@ -57,12 +48,12 @@ def _read(module: Any) -> ExpertWeights | str:
     if module.is_transposed:
         w13, w2 = w13.mT, w2.mT
     w13_bias, w2_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
-    gating = None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
-    if gating is GptOssExperts._apply_gate and module.limit > 0:
+    gating = _compat.gating_of(module)
+    if gating == "gpt_oss" and module.limit > 0:
         return ExpertWeights(w13, w2, w13_bias, w2_bias, True, "silu", module.alpha, module.limit, 1.0)
-    if gating is not _default_apply_gate:
+    if gating != "plain":
         return "the experts have a gating function of their own"
-    activation = "silu" if module.act_fn is nn.functional.silu else _ACTIVATIONS.get(type(module.act_fn))
+    activation = "silu" if module.act_fn is nn.functional.silu else _compat.ACTIVATIONS.get(type(module.act_fn))
     if activation is None:
         return "the activation is not SiLU or GELU"
     return ExpertWeights(w13, w2, w13_bias, w2_bias, False, activation)
@@ -93,8 +84,7 @@ def _own_forward(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> T
         name = "batched_mm" if hidden.shape[0] <= _DECODE_TOKENS else name  # as `generate` does: it never synchronises
     if hasattr(module, "_ex_local_ids"):  # not all of transformers' code can skip another rank's expert
         weights, ids = weights.masked_fill(ids == module.num_experts, 0), ids % module.num_experts
-    forward = ALL_EXPERTS_FUNCTIONS.get_interface(name, type(module).forward.__wrapped__)
-    return forward(module, hidden, ids, weights)
+    return _compat.experts_function(module, name)(module, hidden, ids, weights)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
-from transformers.utils import is_tracing
+
+from ex_kernels.transformers import _compat
 
 # Their code hands the mask to the attention function without looking at it.
 MODEL_TYPES = frozenset(
@@ -24,7 +24,7 @@ MODEL_TYPES = frozenset(
         "qwen3_next",
     }
 )  # fmt: skip
-_SLIDING: Any = masking_utils.sliding_window_causal_mask_function(1)
+_SLIDING: Any = _compat.sliding_window_causal_mask_function(1)
 _HOST_MASK = 2**14  # elements; up to here, one copy to the host costs less than counting on the GPU
 
 
@@ -56,7 +56,7 @@ def dense_mask(spans: Tensor, queries: int, keys: int) -> Tensor:
 
 def _window_of(function: Any, local_size: int | None, unchanged: bool) -> int | None:
     """0 for a plain causal mask, the window of a plain sliding one, and None for any other."""
-    if function is masking_utils.causal_mask_function:
+    if function is _compat.causal_mask_function:
         return 0
     if local_size is None or unchanged:
         return local_size
@@ -84,23 +84,23 @@ def create_mask(
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    mask_function: Callable[..., Any] = _compat.causal_mask_function,
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> Tensor | None:
     """Spans where they are exact, None for plain causal attention over whole sequences, and else a full mask."""
     arguments: Any = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
     if getattr(options.get("config"), "model_type", None) not in MODEL_TYPES:
-        return masking_utils.eager_mask(*arguments, **options)
+        return _compat.eager_mask(*arguments, **options)
     # transformers allows the skip only for a mask function to which nothing was added.
     unchanged = options.get("allow_is_causal_skip", False)
     window = _window_of(mask_function, options.get("local_size"), unchanged)
     starts = None
-    if window is not None and attention_mask is not None and not is_tracing(attention_mask):
+    if window is not None and attention_mask is not None and not _compat.is_tracing(attention_mask):
         q_offset = int(q_offset)
         starts = _left_padding(attention_mask, batch_size, kv_offset, q_offset + q_length)
     if window is None or (attention_mask is not None and starts is None):
-        return masking_utils.sdpa_mask(*arguments, **{**options, "allow_is_causal_skip": False})
+        return _compat.sdpa_mask(*arguments, **{**options, "allow_is_causal_skip": False})
     if unchanged and q_length == kv_length and not any(starts or ()) and (window == 0 or window >= kv_length):
         return None  # if attention falls back, as in training, sdpa keeps its fast path
     return make_spans(batch_size, starts, q_offset + (q_length - kv_offset), window, options.get("device", "cpu"))

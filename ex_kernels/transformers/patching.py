@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ex_kernels.int4.layout import GROUP_SIZES
+from ex_kernels.transformers import _compat
 from ex_kernels.transformers.attention import UNKNOWN_MODEL, head_obstacle
 from ex_kernels.transformers.common import NAME, PLAIN_TENSORS, Unsupported, logger
 from ex_kernels.transformers.experts import is_experts, lay_out_rows, read_experts
@@ -65,7 +66,7 @@ def _switch_attention(modules: list[Any], report: _Report) -> None:
         if not hasattr(module, "config"):
             report.add("attention", module, UNKNOWN_MODEL)
         elif report.attempt("attention", module, _check_attention):
-            module.config._attn_implementation_internal = NAME  # the public setter would reach a vision tower's too
+            _compat.set_attention_implementation(module.config, NAME)
             report.attempt("rotary", module, replace_rotary)
 
 
@@ -76,11 +77,11 @@ def _switch_experts(modules: list[Any], report: _Report) -> None:
     modules = [module for module in modules if not isinstance(module, Int4Experts)]
     served = [module for module in modules if report.attempt("experts", module, read_experts)]
     for module in modules:
-        if is_experts(module) and module.config._experts_implementation != NAME:
-            module._ex_fallback = module.config._experts_implementation or "eager"
+        if is_experts(module) and _compat.experts_implementation(module.config) != NAME:
+            module._ex_fallback = _compat.experts_implementation(module.config) or "eager"
     for module in served:
         lay_out_rows(module)
-        module.config._experts_implementation_internal = NAME
+        _compat.set_experts_implementation(module.config, NAME)
 
 
 def _looks_like_experts(name: str, module: nn.Module) -> bool:
@@ -123,7 +124,11 @@ def _quantize_experts(model: nn.Module, group_size: int) -> None:
 
 def _switch_steps(model: nn.Module) -> None:
     for owner in model.modules():
-        if isinstance(owner, PreTrainedModel) and owner.can_generate() and owner.config._attn_implementation == NAME:
+        if (
+            isinstance(owner, PreTrainedModel)
+            and owner.can_generate()
+            and _compat.attention_implementation(owner.config) == NAME
+        ):
             vars(owner)["get_compiled_call"] = StepChooser(owner)
 
 

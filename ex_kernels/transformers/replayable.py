@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import StaticCache, StaticLayer
+from transformers import StaticCache, StaticLayer
 
 from ex_kernels._extension import device_tier
 from ex_kernels.routing import MAX_TOPK
-from ex_kernels.transformers import norms, rotary, routers
+from ex_kernels.transformers import _compat, norms, rotary, routers
 from ex_kernels.transformers.common import NAME, PLAIN_TENSORS, Unsupported, obstacle
 from ex_kernels.transformers.experts import is_experts, read_experts
 from ex_kernels.transformers.masks import is_spans
@@ -59,7 +59,7 @@ def _check_module(module: Any) -> None:
     if not kind.__module__.startswith(_KNOWN_CODE):
         raise Unsupported(f"{kind.__name__} is not a module of transformers")
     if (
-        any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)  # idle unless asked
+        not all(map(_compat.is_output_recorder, hooks))
         or forward not in (kind.forward, norms.forward, rotary.forward, routers.forward)
         or module._compiled_call_impl is not None
     ):
@@ -70,7 +70,7 @@ def _check_module(module: Any) -> None:
         raise Unsupported("the rotary frequencies depend on the length")
     if is_experts(module):
         read_experts(module)
-        if module.config._experts_implementation != NAME or module.config.num_experts_per_tok > MAX_TOPK:
+        if _compat.experts_implementation(module.config) != NAME or module.config.num_experts_per_tok > MAX_TOPK:
             raise Unsupported("the experts run the model's own code")
 
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ex_kernels._checks import refuse_grad
+from ex_kernels.transformers import _compat
 from ex_kernels.transformers.common import NAME, PLAIN_TENSORS, Unsupported
 from ex_kernels.transformers.experts import is_experts, lay_out_rows, read_experts
 from ex_kernels.transformers.int4_experts import Int4Experts
@@ -90,7 +91,7 @@ def _check(name: str, module: Any, by: str, ranks: int) -> None:
         refuse("it is sharded already")
     if any(tensor.is_meta for tensor in _tensors(module).values()):
         refuse("its weights are not in memory")
-    if not isinstance(module, Int4Experts) and module.config._experts_implementation != NAME:
+    if not isinstance(module, Int4Experts) and _compat.experts_implementation(module.config) != NAME:
         refuse("it is not patched")
     try:
         width = _width_of(module)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from ex_kernels._checks import FLOATS, dtype_name
 from ex_kernels._extension import device_tier
+from ex_kernels.transformers import _compat
 from ex_kernels.transformers.common import logger
 
 Device = torch.device | str | int
@@ -69,7 +70,7 @@ def choose_dtype(asked: object, configured: object, device_map: DeviceMap, max_m
 
 def infer_device_map(model: PreTrainedModel, plan: str, max_memory: Budget) -> dict[str, Any]:
     accelerate, budget = _accelerate(), None if max_memory is None else dict(max_memory)
-    options = {"no_split_module_classes": list(model._no_split_modules or ())}
+    options = {"no_split_module_classes": _compat.unsplittable_classes(model)}
     if plan != "sequential":
         budget = accelerate.utils.get_balanced_memory(model, budget, low_zero=plan == "balanced_low_0", **options)
     # Our buffers never visit another device, so accelerate need not warn that they would not fit there.
@@ -128,7 +129,7 @@ class Placement:
         if not self.is_spread:
             return
         # accelerate takes the string "cpu" as a place to offload to, and a torch.device as a place to run on.
-        devices, skipped = self._disjoint(model), model._skip_keys_device_placement
+        devices, skipped = self._disjoint(model), _compat.unmoved_arguments(model)
         _accelerate().dispatch_model(model, devices, main_device=model.device, skip_keys=skipped)
         vars(model)["hf_device_map"] = {
             name: device.index if device.type == "cuda" else "cpu" for name, device in devices.items()

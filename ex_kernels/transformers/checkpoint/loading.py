@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils.logging import tqdm
 
+from ex_kernels.transformers import _compat
 from ex_kernels.transformers.checkpoint.devices import Budget, DeviceMap, Placement, choose_dtype
 from ex_kernels.transformers.checkpoint.experts import ExpertLayer
 from ex_kernels.transformers.checkpoint.files import CheckpointError, Files
@@ -26,7 +25,7 @@ from ex_kernels.transformers.patching import patch
 
 def _read_config(files: Files) -> Any:
     kind = (files.read_json("config.json") or {}).get("model_type")
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if kind not in _compat.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         needs = "a causal language model of transformers' own; a checkpoint's code is never run"
         raise CheckpointError(f"config.json of {files.name} has model_type = {kind!r}, but needs {needs}")
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
@@ -49,7 +48,7 @@ def _empty_model(config: Any, dtype: torch.dtype) -> PreTrainedModel:
     for name, buffer in list(model.named_non_persistent_buffers()):
         _put(model, name, torch.empty_like(buffer, device="cpu"))
     model.initialize_weights()
-    for pattern, wide in model._get_dtype_plan(dtype).items():
+    for pattern, wide in _compat.dtype_plan(model, dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(wide)
@@ -77,7 +76,7 @@ def _claim(model: PreTrainedModel, reader: Reader) -> tuple[dict[str, ExpertLaye
             keys[name] = names.tensors.get(name) or names.tensors.get(partners.get(name, ""), name)
             reader.claim(keys[name], tensor.shape)
     whole = [layer.keys.prefix for layer in layers.values()]
-    reader.check_leftovers(whole, model._keys_to_ignore_on_load_unexpected or ())
+    reader.check_leftovers(whole, _compat.ignored_checkpoint_keys(model))
     if plain := [name for name in modules if name not in layers or not layers[name].is_packed]:
         logger.warning("ex_kernels keeps %s in 16 bits, as the checkpoint does.", ", ".join(plain))
     return layers, keys
@@ -91,7 +90,7 @@ def _fill(model: PreTrainedModel, reader: Reader, device_map: DeviceMap, max_mem
     sizes = {name: blanks[name].nbytes for name in keys}
     sizes |= {name: sum(t.nbytes for t in model.get_submodule(name).state_dict().values()) for name in layers}
     loaded: dict[tuple[str, torch.device], Tensor] = {}  # tied weights share one
-    with tqdm(total=sum(sizes.values()), desc="Loading 4-bit weights", unit="B", unit_scale=True) as progress:
+    with _compat.tqdm(total=sum(sizes.values()), desc="Loading 4-bit weights", unit="B", unit_scale=True) as progress:
         for name, size in sizes.items():
             device = placement.device_of(name)
             if name in layers:

@@ -1,0 +1,110 @@
+"""Every private name of transformers that we touch: one that starts with `_`, or that its top level does not export.
+
+These change between releases without notice, so a new release that breaks the hook is mended here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from ex_kernels.transformers._version import lacks
+
+try:
+    from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.masking_utils import (
+        causal_mask_function,
+        eager_mask,
+        sdpa_mask,
+        sliding_window_causal_mask_function,
+    )
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+    from transformers.utils import is_tracing
+    from transformers.utils.logging import tqdm
+except ImportError as error:
+    raise lacks(error) from error
+
+__all__ = [
+    "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    "ExpertsInterface",
+    "WeightConverter",
+    "WeightRenaming",
+    "causal_mask_function",
+    "eager_mask",
+    "get_model_conversion_mapping",
+    "is_tracing",
+    "rename_source_key",
+    "sdpa_attention_forward",
+    "sdpa_mask",
+    "sliding_window_causal_mask_function",
+    "tqdm",
+]
+
+ACTIVATIONS = {
+    nn.SiLU: "silu",
+    SiLUActivation: "silu",
+    GELUActivation: "gelu",
+    GELUTanh: "gelu_tanh",
+    NewGELUActivation: "gelu_tanh",
+}
+CACHE_ARGUMENTS = ("cache", "past_key_values")  # from 5.24, and before
+
+
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    config._attn_implementation_internal = name  # the public setter would reach a vision tower's too
+
+
+def experts_implementation(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def set_experts_implementation(config: Any, name: str) -> None:
+    config._experts_implementation_internal = name
+
+
+def experts_function(experts: Any, implementation: str) -> Callable[..., torch.Tensor]:
+    """One of transformers' own, such as "eager". It takes the module first."""
+    return ALL_EXPERTS_FUNCTIONS.get_interface(implementation, type(experts).forward.__wrapped__)
+
+
+def gating_of(experts: Any) -> str:
+    """How gate and up are joined: "plain", "gpt_oss" or "other"."""
+    gating = None if "_apply_gate" in experts.__dict__ else type(experts)._apply_gate
+    return "plain" if gating is _default_apply_gate else "gpt_oss" if gating is GptOssExperts._apply_gate else "other"
+
+
+def is_output_recorder(hook: object) -> bool:
+    """Whether transformers put the hook there, to collect hidden states and the like. It is idle unless asked."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Patterns of the tensors that a model in `dtype` keeps in another."""
+    return model._get_dtype_plan(dtype)
+
+
+def ignored_checkpoint_keys(model: Any) -> Collection[str]:
+    """Patterns of the tensors that a checkpoint may hold and the model has no use for."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def unsplittable_classes(model: Any) -> list[str]:
+    """The modules that must lie on one device."""
+    return list(model._no_split_modules or ())
+
+
+def unmoved_arguments(model: Any) -> Any:
+    """The arguments, such as the cache, that do not follow a call to its module's device."""
+    return model._skip_keys_device_placement
