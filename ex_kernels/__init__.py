@@ -14,6 +14,7 @@ from ex_kernels.int4.ops import fused_experts_int4, fused_moe_forward_int4
 from ex_kernels.moe import fused_experts, fused_moe_forward, moe_decode, moe_forward
 from ex_kernels.moe_steps import gelu_and_mul, moe_combine_result, moe_expand_input, silu_and_mul
 from ex_kernels.norm import fused_add_rms_norm, rms_norm
+from ex_kernels.quant import QuantizedWeight, quantize
 from ex_kernels.rotary import rotary_embedding
 from ex_kernels.routing import moe_align_block_size, moe_gen_idx, moe_topk_softmax, topk_softmax
 
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Int4Weight",
+    "QuantizedWeight",
     "Tier",
     "device_tier",
     "flash_attn_prefill",
@@ -43,6 +45,7 @@ __all__ = [
     "moe_gen_idx",
     "moe_topk_softmax",
     "paged_attention",
+    "quantize",
     "quantize_int4",
     "reshape_and_cache",
     "rms_norm",
