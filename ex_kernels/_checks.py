@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
@@ -12,6 +13,7 @@ from torch import Tensor
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 ANY_FLOATS = (*FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
+MAX_FLOAT = torch.finfo(torch.float32).max
 MAX_SIZE = 2**31 - 2**20 - 1  # kernels round a size up to whole tiles in 32 bits
 
 
@@ -71,12 +73,12 @@ class Call:
         self.refuse(name, "value None" if value is None else f"type {type(value).__name__}", needs)
 
     def tensors(self, **values: object) -> None:
-        """For a function that is not an op: `define` does this for those that are."""
         for name, value in values.items():
             if not isinstance(value, Tensor):
                 self.refuse_type(name, value)
 
     def dtype(self, name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
+        self.tensors(**{name: tensor})
         if tensor.dtype not in allowed:
             *others, last = map(dtype_name, allowed)
             needs = f"{', '.join(others)} or {last}" if others else last
@@ -84,6 +86,7 @@ class Call:
 
     def shape(self, name: str, tensor: Tensor, *sizes: int | str) -> Sequence[int]:
         """Match the shape against `sizes`, where a letter stands for any size, and return it."""
+        self.tensors(**{name: tensor})
         if tensor.dim() != len(sizes) or any(
             not isinstance(size, str) and size != actual for size, actual in zip(sizes, tensor.shape, strict=True)
         ):
@@ -95,6 +98,12 @@ class Call:
         if all(isinstance(number, int) for number in (value, low, high)) and not low <= value <= high:
             self.refuse(name, f"{what} {value}", f"{low} to {high}")
 
+    def float32(self, name: str, value: float) -> None:
+        """Require a value that stays finite in the kernels' arithmetic."""
+        if not abs(value) <= MAX_FLOAT:
+            needs = "a value that float32 can hold" if math.isfinite(value) else "a finite value"
+            self.refuse(name, f"value {value:g}", needs)
+
     def limit(self, name: str, count: int, unit: str, most: int = MAX_SIZE) -> None:
         if isinstance(count, int) and count > most:
             self.refuse(name, f"{count} {unit}", f"at most {most}")
@@ -105,6 +114,7 @@ class Call:
 
     def same_device(self, tensors: dict[str, Tensor]) -> torch.device:
         """The device of the call: that of its first tensor that is not on the CPU, if there is one."""
+        self.tensors(**tensors)
         device = next((t.device for t in tensors.values() if t.device.type != "cpu"), torch.device("cpu"))
         for name, tensor in tensors.items():
             if tensor.device != device:
@@ -132,3 +142,9 @@ class Call:
             values = tensor.long()
             for value in values[(values < low) | (values > high)][:1].tolist():
                 self.between(name, value, low, high)
+
+    def rows_named_once(self, name: str, rows: Tensor) -> None:
+        """Refuse the lowest row number that stands twice; a negative one names no row. For where values are checked."""
+        values, counts = rows[rows >= 0].unique(return_counts=True)
+        for value in values[counts > 1][:1].tolist():
+            self.refuse(name, f"value {value} twice", "each row at most once")

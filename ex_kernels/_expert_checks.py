@@ -27,10 +27,12 @@ def check_logits(call: Call, tokens: int, experts: int, router_logits: Tensor, t
 def check_gating(call: Call, activation: str, alpha: float, limit: float, up_offset: float) -> None:
     if activation not in ("silu", "gelu", "gelu_tanh"):
         call.refuse("activation", f'value "{activation}"', '"silu", "gelu" or "gelu_tanh"')
+    call.float32("alpha", alpha)
     if alpha != 1 and activation != "silu":
         call.refuse("alpha", f"value {alpha:g}", '1 unless activation is "silu"')
     if not limit >= 0:
         call.refuse("limit", f"value {limit:g}", "a positive number, or 0 for none")
+    call.float32("up_offset", up_offset)
 
 
 def check_biases(

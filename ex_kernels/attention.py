@@ -46,8 +46,7 @@ def _check_indices(call: Call, name: str, tensor: Tensor, *sizes: int | str) -> 
 
 
 def _check_scoring(call: Call, heads: int, scale: float, softcap: float, **per_head: Tensor | None) -> None:
-    if not math.isfinite(scale):
-        call.refuse("scale", f"value {scale:g}", "a finite value")
+    call.float32("scale", scale)
     if not 0 <= softcap < math.inf:
         call.refuse("softcap", f"value {softcap:g}", "a finite value, 0 or more")
     for name, tensor in per_head.items():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -34,8 +32,7 @@ def _check(
     if bias is not None:
         call.dtype("bias", bias, *FLOATS)
         call.shape("bias", bias, experts)
-    if not math.isfinite(scale):
-        call.refuse("scale", f"value {scale:g}", "a finite value")
+    call.float32("scale", scale)
     return gating.new_empty(tokens, topk, dtype=torch.float32), gating.new_empty(tokens, topk, dtype=torch.int32)
 
 

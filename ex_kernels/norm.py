@@ -22,6 +22,7 @@ def _check_inputs(call: Call, x: Tensor, weight: Tensor, eps: float) -> None:
     call.shape("weight", weight, x.shape[-1])
     if not 0 <= eps < math.inf:
         call.refuse("eps", f"value {eps:g}", "a finite value, 0 or more")
+    call.float32("eps", eps)
 
 
 def _check_rms_norm(call: Call, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:

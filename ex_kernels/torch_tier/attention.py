@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,8 @@ from ex_kernels._checks import MAX_SIZE, Call
 QUERY_TILE = 256
 KEY_TILE = 1024
 TILE_ELEMENTS = 2**24  # of gathered keys, in a decode batch
+SHORT_CONTEXT = 64  # decode does not tell shorter ones apart
+NARROWEST_CAP, WIDEST_CAP = 1e-20, 1e30  # as in the kernels: beyond them a cap makes every score 0, or changes none
 
 # Gives the keys and values at these positions, each [B, Hkv, N, D]. Positions may pass the sequence's end.
 Fetch = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -60,8 +63,8 @@ def _attend(query: Tensor, kv_heads: int, fetch: Fetch, tiles: range, sight: _Si
         positions = torch.arange(start, start + tiles.step, device=query.device)
         keys, values = fetch(positions)
         scores = (query @ keys.float().mT).view(*rows, -1) * scoring.scale
-        if scoring.softcap:
-            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+        if 0 < scoring.softcap < WIDEST_CAP:
+            scores = scoring.softcap * torch.tanh(scores / max(scoring.softcap, NARROWEST_CAP))
         if scoring.slopes is not None:
             scores = scores - by_head(scoring.slopes) * (own - positions).abs()
         hidden = (positions < first) | (positions >= end)
@@ -76,10 +79,14 @@ def _attend(query: Tensor, kv_heads: int, fetch: Fetch, tiles: range, sight: _Si
     return (result / total.masked_fill(total == 0, 1)).transpose(1, 2).flatten(2, 3)
 
 
-def _from_pages(key_cache: Tensor, value_cache: Tensor, tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _from_pages(
+    key_cache: Tensor, value_cache: Tensor, tables: Tensor, origins: Tensor | int, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each sequence's positions count from its key in `origins [B, 1]`."""
     blocks, _, block_size, _ = key_cache.shape
+    positions = positions[None] + origins
     pages = (positions // block_size).clamp_max(tables.shape[1] - 1)
-    block, row = tables[:, pages].long().clamp(0, blocks - 1), positions % block_size
+    block, row = tables.gather(1, pages).long().clamp(0, blocks - 1), positions % block_size
     return key_cache[block, :, row].transpose(1, 2), value_cache[block, :, row].transpose(1, 2)
 
 
@@ -113,6 +120,16 @@ def _check_pages(call: Call, cache: Tensor, tables: Tensor, first: Tensor, end: 
         call.values_between("block_tables", tables[used], 0, blocks - 1)
 
 
+def _similar_lengths(lengths: Tensor, bound: int) -> list[tuple[list[int] | slice, int]]:
+    """Groups of sequences whose lengths are within a factor of two, each with its longest."""
+    if lengths.is_cuda and torch.cuda.is_current_stream_capturing():
+        return [(slice(None), bound)]  # a graph must serve any lengths
+    known, groups = lengths.tolist(), defaultdict(list)
+    for sequence, length in enumerate(known):
+        groups[(max(length, SHORT_CONTEXT) - 1).bit_length()].append(sequence)
+    return [(group, max(known[sequence] for sequence in group)) for group in groups.values()]
+
+
 def paged_attention(
     call: Call,
     out: Tensor,
@@ -138,14 +155,14 @@ def paged_attention(
     if out.numel() == 0 or len(key_cache) == 0:
         out.zero_()
         return
-    tile = max(1, min(KEY_TILE, bound, TILE_ELEMENTS // (len(query) * num_kv_heads * query.shape[2])))
-    # A graph must serve any lengths. Its extra tiles are wholly hidden, and change no bit.
-    capturing = query.is_cuda and torch.cuda.is_current_stream_capturing()
-    tiles = range(0, bound, tile) if capturing else range(int(first.min()) // tile * tile, int(end.max()), tile)
-    fetch = partial(_from_pages, key_cache, value_cache, block_tables)
-    sight = _Sight(end[:, None] - 1, first[:, None], end[:, None])
-    scoring = _Scoring(scale, softcap, alibi_slopes, sinks)
-    out.copy_(_attend(query[:, None], num_kv_heads, fetch, tiles, sight, scoring)[:, 0])
+    seen, scoring = (end - first).clamp_min(0), _Scoring(scale, softcap, alibi_slopes, sinks)
+    for group, longest in _similar_lengths(seen, bound if window_left < 0 else min(bound, window_left + 1)):
+        ends = seen[group, None]
+        tile = max(1, min(KEY_TILE, longest, TILE_ELEMENTS // (len(ends) * num_kv_heads * query.shape[2])))
+        fetch = partial(_from_pages, key_cache, value_cache, block_tables[group], first[group, None])
+        sight = _Sight(ends - 1, torch.zeros_like(ends), ends)
+        result = _attend(query[group, None], num_kv_heads, fetch, range(0, longest, tile), sight, scoring)
+        out[group] = result[:, 0].to(out.dtype)
 
 
 def _spans(call: Call, name: str, offsets: Tensor, total: int, longest: int) -> tuple[Tensor, Tensor]:
@@ -196,7 +213,7 @@ def flash_attn_prefill(
         if tables is None:
             fetch = partial(_from_rows, key[k_row:], value[k_row:])
         else:
-            fetch = partial(_from_pages, key, value, tables[b : b + 1])
+            fetch = partial(_from_pages, key, value, tables[b : b + 1], 0)
         shift = k_len - q_len
         for low, high in pairwise([*range(0, q_len, QUERY_TILE), q_len]):
             own = torch.arange(low + shift, high + shift, device=query.device)[None]

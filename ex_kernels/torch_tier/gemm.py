@@ -32,6 +32,8 @@ def group_gemm(
         call.between("counts", int(counts.sum()), 0, rows, "sum")
     if dst_src is not None:
         call.values_between("dst_src", dst_src, -1, rows - 1)
+        if call.checks_values(dst_src):
+            call.rows_named_once("dst_src", dst_src[: int(counts.sum())])  # the other rows are stored nowhere
 
     out = x.new_zeros(rows + 1, weights.shape[1])  # the last row takes what dst_src drops
     targets = None if dst_src is None else dst_src.long().masked_fill((dst_src < 0) | (dst_src >= rows), rows)

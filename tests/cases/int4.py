@@ -74,6 +74,8 @@ BAD_CALLS = [
     BadCall(
         FUSED, {"alpha": 1.5, "activation": "gelu"}, 'alpha has value 1.5, but needs 1 unless activation is "silu"'
     ),
+    BadCall(FUSED, {"alpha": torch.nan}, "alpha has value nan, but needs a finite value"),
+    BadCall(FUSED, {"up_offset": -1e39}, "up_offset has value -1e+39, but needs a value that float32 can hold"),
     BadCall(FUSED, {"limit": -0.25}, "limit has value -0.25, but needs a positive number, or 0 for none"),
     BadCall(FUSED, {"limit": -torch.nan}, "limit has value nan, but needs a positive number, or 0 for none"),
     BadCall(FORWARD, {"router_logits": _shaped(13, 5)}, "router_logits has shape [13, 5], but needs shape [13, 6]"),

@@ -160,6 +160,15 @@ BAD_CALLS = [
     BadCall(GROUP_GEMM, {"dst_src": _shaped(12)}, "dst_src has shape [12], but needs shape [13]"),
     BadCall(GROUP_GEMM, {"counts": _first(-1)}, "counts has value -1, but needs 0 to 13", bad_value=True),
     BadCall(GROUP_GEMM, {"dst_src": _first(13)}, "dst_src has value 13, but needs -1 to 12", bad_value=True),
+    BadCall(
+        GROUP_GEMM,
+        {
+            "counts": lambda t: torch.full_like(t, 2),
+            "dst_src": lambda t: t.new_tensor([-1, 7, -1, 7, *range(8, 13), 0, 1, 2, 3]),
+        },
+        "dst_src has value 7 twice, but needs each row at most once",
+        bad_value=True,
+    ),
     BadCall(EXPERT_GEMM, {"counts": torch.Tensor.float}, f"counts {NOT_INDEX}"),
     BadCall(
         EXPERT_GEMM,

@@ -98,6 +98,7 @@ BAD_CALLS = [
     BadCall(NORM, {"weight": lambda t: t[1:]}, "weight has shape [1535], but needs shape [1536]"),
     BadCall(NORM, {"weight": T.int}, f"weight has dtype int32, but needs {FLOAT_NAMES}"),
     BadCall(NORM, {"eps": -1e-6}, "eps has value -1e-06, but needs a finite value, 0 or more"),
+    BadCall(NORM, {"eps": 1e39}, "eps has value 1e+39, but needs a value that float32 can hold"),
     BadCall(FUSED, {"eps": math.nan}, "eps has value nan, but needs a finite value, 0 or more"),
     BadCall(FUSED, {"residual": T.bfloat16}, "residual has dtype bfloat16, but needs float16 or float32"),
     BadCall(FUSED, {"x": T.float}, "residual has dtype float16, but needs float32"),

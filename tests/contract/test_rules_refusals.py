@@ -1,13 +1,16 @@
 """Bad calls: one table runs against the bindings, the torch tier and the fakes."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import ex_kernels
 from cases import each_bad_argument, each_bad_value, each_case, each_writing_case
+from ex_kernels import int4
 from support import FLOATS, Guarded, Maker, assert_same_bits, tier
 from support.case import map_tensors, tensors_of
 
@@ -134,3 +137,36 @@ def test_function_names_what_is_not_a_tensor(case, mode):
     for name, tensor in tensors_of(arguments).items():
         with mode(), pytest.raises(RuntimeError, match=f"^{case.name}: {name} has type list, but needs a tensor"):
             case.function(**arguments | {name: tensor.tolist()})
+
+
+@each_case
+def test_op_names_a_missing_tensor(device, case):
+    for name in required_tensors(case):
+        assert_refused(case, case.seeded(device) | {name: None}, f"{name} has value None, but needs a tensor")
+
+
+def _python_only_calls():
+    ones, words = torch.ones, partial(torch.zeros, dtype=torch.int32)
+    layer = {"hidden": ones(1, 32), "gate": ones(1, 8), "w13": ones(8, 64, 32), "w2": ones(8, 32, 32)}
+    buffers = {"topk_weights": ones(1, 2), "topk_ids": words(1, 2), "token_expert_indices": words(1, 2)}
+    groups, optional = {"scales": ones(1, 8), "qzeros": words(1, 1)}, {"weight_zero_point": None, "group_size": 32}
+    return [
+        (ex_kernels.moe_forward, layer),
+        (ex_kernels.moe_forward, layer | {name: ex_kernels.quantize_int4(layer[name], 32) for name in ("w13", "w2")}),
+        (ex_kernels.moe_topk_softmax, buffers | {"gating_output": ones(1, 8)}),
+        (ex_kernels.quantize_int4, {"weight": ones(1, 8, 128)}),
+        (ex_kernels.Int4Weight, {"codes": words(1, 8, 4), "scales": ones(1, 1, 8)}),
+        (int4.from_awq, groups | {"qweight": words(32, 1), "group_size": 32}),
+        (int4.from_gptq, groups | {"qweight": words(4, 8), "group_size": 32}),
+        (int4.from_compressed_tensors, {"weight_packed": words(8, 4), "weight_scale": ones(8, 1)} | optional),
+    ]
+
+
+@pytest.mark.parametrize(("function", "arguments"), _python_only_calls())
+def test_python_only_function_names_what_is_not_a_tensor(function, arguments):
+    function(**arguments)
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, int):
+            for wrong, got in ((None, "value None"), ([1.0], "type list")):
+                with pytest.raises(RuntimeError, match=f": {name} has {got}, but needs "):
+                    function(**arguments | {name: wrong})

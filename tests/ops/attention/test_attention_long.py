@@ -126,7 +126,8 @@ def test_a_graph_follows_new_lengths(cuda, form, page):
             static[name].copy_(tensor)
         graph.replay()
         instance.check(static["out"])
-        assert_same_bits(static["out"], instance.run())
+        if tier(cuda) != "torch":  # which tiles the keys by their real lengths outside a graph
+            assert_same_bits(static["out"], instance.run())
 
 
 def test_memory_does_not_grow_with_the_square_of_the_length(cuda):
@@ -156,3 +157,17 @@ def test_offsets_beyond_32_bits(cuda, form):
         step = span // (len(dense) - 1) // (4 * slot) * (4 * slot)
         arguments[name] = storage.as_strided(dense.shape, (step, *dense.stride()[1:]), i * slot).copy_(dense)
     instance.check(instance.run(arguments))
+
+
+@pytest.mark.parametrize(
+    ("keys", "window_left"), [((8192,) + (64,) * 15, -1), (tuple(range(256, 8192, 512)), 127)], ids=["ragged", "window"]
+)
+def test_the_torch_tier_works_only_on_the_keys_that_are_seen(keys, window_left):
+    instance = Instance(Maker("cpu"), Problem(keys=keys, window_left=window_left, heads=2, kv_heads=1, head_size=8))
+    arguments = instance.arguments()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
+        out = instance.run(arguments)
+    instance.check(out)
+    seen = sum(keys) if window_left < 0 else len(keys) * (window_left + 1)
+    needed = seen * 2 * 8 * 4  # heads, head size, and a multiplication and an addition in each of two products
+    assert needed <= sum(event.flops for event in profile.events() if event.name == "aten::bmm") <= 2 * needed

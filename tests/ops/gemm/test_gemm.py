@@ -304,3 +304,9 @@ def test_graph_follows_new_counts(cuda, scale):
 )
 def test_groups_of_any_shape(device, counts, shape):
     assert_grouped(Maker(device), torch.float16, counts, *shape)
+
+
+def test_rows_that_no_expert_owns_may_name_any_target(make, checked_values):
+    x, weights = make.full(1, 4, 8), make.full(1, 1, 8, 8)
+    out = ex.group_gemm(x, weights, make.ints([2]), 8, make.ints([3, 0, 0, 0]))
+    assert out[:, 0].tolist() == [8, 0, 0, 8]

@@ -1,0 +1,49 @@
+"""Every number that an op takes is either refused by name, or means what it says however large it is."""
+
+import math
+
+import pytest
+import torch
+
+from cases import each_case
+from support import assert_agree
+
+NO_BOUND = {"limit": 0.0, "softcap": 0.0, "window_left": -1, "window_right": -1}
+UPPER_BOUNDS = ("max_seq_len", "max_seqlen_q", "max_seqlen_k")
+
+
+def scalars(case, kind):
+    return [argument.name for argument in case.overload._schema.arguments if str(argument.type) == kind]
+
+
+def assert_refused_or_unbounded(case, device, name, value):
+    arguments = case.seeded(device) | {name: value}
+    if value > 0 and (name in NO_BOUND or name in UPPER_BOUNDS) and (name, value) != ("softcap", math.inf):
+        plain = case.seeded(device) | ({name: NO_BOUND[name]} if name in NO_BOUND else {})
+        assert_agree(case.run(arguments), case.run(plain))
+    else:
+        with pytest.raises(RuntimeError, match=f"^{case.name}: ({name} has value|.* has shape)"):
+            case.run(arguments)
+
+
+@each_case
+def test_floats_that_float32_cannot_hold(device, case):
+    for name in scalars(case, "float"):
+        for value in (math.nan, math.inf, -math.inf, 3.5e38, -3.5e38, 1e300):
+            assert_refused_or_unbounded(case, device, name, value)
+
+
+@each_case
+def test_floats_that_float32_rounds_to_zero(device, case):
+    for name in scalars(case, "float"):
+        tiny, small = (case.seeded(device) | {name: value} for value in (1e-300, 1e-15))
+        torch.testing.assert_close(case.run(tiny), case.run(small), rtol=1e-2, atol=1e-4, equal_nan=True)
+
+
+@each_case
+def test_ints_that_int32_cannot_hold(device, case):
+    """Among them those that would wrap around to the valid value."""
+    for name in scalars(case, "int"):
+        valid = case.seeded("cpu").get(name, 1)
+        for value in (-(2**63), valid - 2**32, valid + 2**32, 2**63 - 1):
+            assert_refused_or_unbounded(case, device, name, value)
