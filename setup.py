@@ -1,4 +1,7 @@
-"""Builds every kernel into the one module ex_kernels._C. docs/install.md lists the settings."""
+"""Builds every kernel into the one module ex_kernels._C. docs/install.md lists the settings.
+
+The module uses the stable ABIs alone, so it loads beside any torch from 2.10 and any Python from 3.10.
+"""
 
 import os
 import sys
@@ -7,18 +10,57 @@ from typing import Any
 
 from setuptools import setup
 
-sys.path.insert(0, str(Path(__file__).resolve().parent / "scripts"))
+SCRIPTS = Path(__file__).resolve().parent / "scripts"
+sys.path.insert(0, str(SCRIPTS))
 
-from ex_build import BuildError, say
-from ex_build.plan import Plan, plan_build
+from ex_build import BuildError, say  # noqa: E402
+from ex_build.plan import OLDEST_TORCH, Plan, plan_build  # noqa: E402
+from ex_build.targets import gencode_flags  # noqa: E402
+
+COMMON_FLAGS = ["-std=c++17", "-O3"]
+HIDDEN = ["-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 
 
 def cuda_arguments(plan: Plan) -> dict[str, Any]:
     os.environ["CUDA_HOME"] = str(plan.toolkit.home)  # Or torch announces a guess of its own as it is imported.
-    from ex_build.extension import build_command, kernel_extension  # A build without kernels needs no torch.
+    from torch.utils.cpp_extension import CUDAExtension, include_paths, library_paths  # Only kernels need torch.
 
+    from ex_build.torch_helpers import build_command, use_toolkit
+
+    use_toolkit(plan)
+    major, minor = OLDEST_TORCH
+    extension = CUDAExtension(
+        "ex_kernels._C",
+        sources=[str(path) for pattern in ("*.cu", "*.cpp") for path in sorted(Path("csrc").rglob(pattern))],
+        py_limited_api=True,
+        extra_compile_args={
+            "cxx": [
+                *COMMON_FLAGS,
+                *HIDDEN,
+                "-g0",
+                *(f"-I{folder}" for folder in (*include_paths(), *plan.toolkit.include_dirs)),
+                f"-DTORCH_TARGET_VERSION=0x{major:02x}{minor:02x}000000000000",
+                f'-DEX_BUILT_TARGETS="{plan.built_targets}"',
+                *([f"-DEX_TEST_TIER={plan.test_tier}"] if plan.test_tier else []),
+            ],
+            "nvcc": [
+                *COMMON_FLAGS,
+                f"-Xcompiler={','.join(HIDDEN)}",
+                "--expt-relaxed-constexpr",
+                "-Wno-deprecated-gpu-targets",
+                "-Xfatbin=-compress-all",  # Not --compress-mode=size, which drivers before CUDA 12.4 cannot read.
+                *gencode_flags(plan.targets, plan.test_tier),
+            ],
+        },
+        # Only the entry point is exported, so our static CUDA runtime and torch's own never stand in for each other.
+        extra_link_args=["-s", f"-Wl,--version-script={SCRIPTS / 'ex_build/exports.map'}"],
+    )
+    # In place of CUDAExtension's lists, which name libraries that a CPU torch lacks and show nvcc torch's headers.
+    extension.include_dirs = [str(Path("csrc").resolve())]
+    extension.library_dirs = [*library_paths(), *plan.toolkit.library_dirs]
+    extension.libraries = ["torch_cpu", "cudart_static", "dl", "rt", "pthread"]
     return {
-        "ext_modules": [kernel_extension(plan)],
+        "ext_modules": [extension],
         "cmdclass": {"build_ext": build_command(plan)},
         "options": {"bdist_wheel": {"py_limited_api": "cp310"}},
     }

@@ -11,7 +11,7 @@ from email import message_from_bytes
 from pathlib import Path
 from zipfile import ZipFile
 
-MAX_BYTES = 20_000_000
+MAX_BYTES = 25_000_000
 MODULE = "ex_kernels/_C.abi3.so"
 
 
