@@ -36,7 +36,8 @@ def torch_problem(device: torch.device) -> str:
         remedy = "torch 2.10.0 from PyPI has: pip install torch==2.10.0"
     elif capability[0] < 7:
         remedy = (
-            "PyTorch's CUDA 12.6 builds serve the oldest GPUs: see https://pytorch.org/get-started/previous-versions"
+            "PyTorch's CUDA 12.6 builds, which end at torch 2.14, serve the oldest GPUs: "
+            "see https://pytorch.org/get-started/previous-versions"
         )
     else:
         remedy = "a newer torch, built for CUDA 13, serves the newest GPUs: pip install --upgrade torch"

@@ -50,7 +50,7 @@ need_wheel() {
   WHEEL=$(realpath wheels/*.whl)
 }
 
-binary_tests() { env/bin/python -m pytest -q source/tests/packaging/test_binary.py source/tests/packaging/test_tier_choice.py; }
+binary_tests() { env/bin/python -m pytest -q source/tests/packaging/test_{binary,tier_choice}.py; }
 
 wheel() {
   need_wheel
@@ -143,7 +143,7 @@ wheel_beside() {
 tests_beside() {
   wheel_beside "$1"
   env/bin/python -c 'import ex_kernels._C'
-  VIRTUAL_ENV=$work/env bash source/scripts/test.sh "$WHEEL" -q
+  VIRTUAL_ENV=$work/env bash source/scripts/test.sh "$WHEEL" -q -n 2
 }
 
 oldest_torch() { tests_beside "torch==2.10.0"; }

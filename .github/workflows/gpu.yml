@@ -24,8 +24,8 @@ jobs:
       EX_KERNELS_TEST_TIER: ${{ inputs.tier != 'default' && inputs.tier || '' }}
       TORCH: ${{ inputs.torch }}
     steps:
-      - uses: actions/checkout@v5
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/checkout@v7
+      - uses: mamba-org/setup-micromamba@v3
       - run: bash scripts/get_cuda12.sh
       - run: python3 -m venv .venv && .venv/bin/pip install "$TORCH"
       - name: Without a GPU the tests would skip, not fail

@@ -17,8 +17,6 @@ FOLDER = Path(__file__).resolve().parents[2] / "benchmarks"
 SETUP = {"MoE dtype": "bfloat16", "vLLM": "0.22.0"}
 SVG = "{http://www.w3.org/2000/svg}"
 
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="needs the repository's benchmarks folder")
-
 
 @pytest.fixture
 def scripts(monkeypatch):

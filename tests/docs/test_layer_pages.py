@@ -8,7 +8,6 @@ import pytest
 from cases import attention, norm
 
 DOCS = Path(__file__).parents[2] / "docs"
-pytestmark = pytest.mark.skipif(not DOCS.exists(), reason="the tests were copied without the docs")
 
 
 @pytest.mark.parametrize(("name", "cases"), [("attention.md", attention.CASES), ("norm.md", norm.CASES)])

@@ -3,14 +3,12 @@
 import re
 from pathlib import Path
 
-import pytest
 import torch
 
 import ex_kernels
 from cases.moe import CASES
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
-pytestmark = pytest.mark.skipif(not PAGE.exists(), reason="the tests were copied without the docs")
 
 
 def test_examples_run():

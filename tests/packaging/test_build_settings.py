@@ -4,8 +4,6 @@ import os
 
 import pytest
 
-pytest.importorskip("ex_build", reason="needs the repository's scripts/")
-
 from ex_build import BuildError, jobs, plan, toolkit
 from ex_build.targets import gencode_flags
 
