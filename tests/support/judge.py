@@ -24,7 +24,7 @@ def assert_rows_close(result, answer, plain=None, floor=1.0):
     plain = answer.to(result.dtype) if plain is None else plain
     got, want, plain = (t.to(answer.device).double().reshape(-1, answer.shape[-1]) for t in (result, answer, plain))
     size, error = want.norm(dim=1), (got - want).norm(dim=1)
-    epsilon = max(info.eps, 1e-6)  # float32 sums differ by their order
+    epsilon = max(info.eps, 3e-6)  # float32 sums differ by their order, which the BLAS picks for each processor
     allowed = 2 * (plain - want).norm(dim=1).nan_to_num(0.0, 0.0) + floor * epsilon * size
     rounding = (want.to(result.dtype).double() - want).norm(dim=1)  # all of the size, in a row that underflows
     wrong = ~(error <= torch.minimum(allowed, size / 2 + rounding))
