@@ -11,10 +11,17 @@ from ex_kernels.gemm import group_gemm, hgemm, moe_expert_gemm, moe_expert_gemm_
 from ex_kernels.grouped_routing import grouped_topk
 from ex_kernels.int4 import Int4Weight, quantize_int4
 from ex_kernels.int4.ops import fused_experts_int4, fused_moe_forward_int4
+from ex_kernels.linear_layer import linear
 from ex_kernels.moe import fused_experts, fused_moe_forward, moe_decode, moe_forward
 from ex_kernels.moe_steps import gelu_and_mul, moe_combine_result, moe_expand_input, silu_and_mul
 from ex_kernels.norm import fused_add_rms_norm, rms_norm
 from ex_kernels.quant import QuantizedWeight, quantize
+from ex_kernels.quant.ops import (
+    fused_experts_quantized,
+    fused_moe_forward_quantized,
+    group_gemm_quantized,
+    linear_quantized,
+)
 from ex_kernels.rotary import rotary_embedding
 from ex_kernels.routing import moe_align_block_size, moe_gen_idx, moe_topk_softmax, topk_softmax
 
@@ -29,12 +36,17 @@ __all__ = [
     "fused_add_rms_norm",
     "fused_experts",
     "fused_experts_int4",
+    "fused_experts_quantized",
     "fused_moe_forward",
     "fused_moe_forward_int4",
+    "fused_moe_forward_quantized",
     "gelu_and_mul",
     "group_gemm",
+    "group_gemm_quantized",
     "grouped_topk",
     "hgemm",
+    "linear",
+    "linear_quantized",
     "moe_align_block_size",
     "moe_combine_result",
     "moe_decode",

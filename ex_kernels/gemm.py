@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 from ex_kernels._checks import FLOATS, INDICES, Call
@@ -21,6 +23,24 @@ def check_matrix(call: Call, name: str, tensor: Tensor, *sizes: int | str) -> tu
 def check_index_list(call: Call, name: str, tensor: Tensor, length: int) -> None:
     call.dtype(name, tensor, *INDICES)
     call.shape(name, tensor, length)
+
+
+def check_linear_input(call: Call, x: Tensor) -> int:
+    """Check `x [..., K]`, and return K."""
+    call.dtype("x", x, *FLOATS)
+    if x.dim() == 0:
+        call.refuse_shape("x", x, "shape [..., K]")
+    call.limit("x", math.prod(x.shape[:-1]), "rows")
+    call.limit("x", x.shape[-1], "columns")
+    return x.shape[-1]
+
+
+def check_linear_bias(call: Call, x: Tensor, n: int, bias: Tensor | None) -> Tensor:
+    """Check `bias [N]`, and return the empty output."""
+    if bias is not None:
+        call.dtype("bias", bias, x.dtype)
+        call.shape("bias", bias, n)
+    return x.new_empty(*x.shape[:-1], n)
 
 
 def _check_hgemm(call: Call, a: Tensor, b: Tensor) -> Tensor:

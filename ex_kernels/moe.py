@@ -14,8 +14,9 @@ from ex_kernels._checks import ANY_FLOATS, FLOATS, INDICES, Call, bracketed, ref
 from ex_kernels._expert_checks import check_biases, check_choices, check_gating, check_logits
 from ex_kernels._registry import define
 from ex_kernels.gemm import check_matrix
-from ex_kernels.int4 import Int4Weight
-from ex_kernels.int4.ops import FUSED_MOE_FORWARD_INT4
+from ex_kernels.quant.checks import check_activations
+from ex_kernels.quant.ops import FUSED_MOE_FORWARD_QUANTIZED
+from ex_kernels.quant.weight import QuantizedWeight
 from ex_kernels.routing import MAX_TOPK, check_expert_count
 from ex_kernels.torch_tier import moe as torch_tier
 
@@ -161,22 +162,22 @@ _MOE_FORWARD = Call("moe_forward")
 def _forward_rows(
     hidden: Tensor,
     gate: Tensor,
-    w13: Tensor | Int4Weight,
-    w2: Tensor | Int4Weight,
+    w13: Tensor | QuantizedWeight,
+    w2: Tensor | QuantizedWeight,
     topk: int,
     renormalize: bool,
     num_experts: int | None,
 ) -> Tensor:
-    if isinstance(w13, Int4Weight) and isinstance(w2, Int4Weight):
+    if isinstance(w13, QuantizedWeight) and isinstance(w2, QuantizedWeight):
         refuse_grad("moe_forward", hidden=hidden, gate=gate, w13=w13.scales, w2=w2.scales)
-        if num_experts is not None and num_experts != w13.shape[0]:
-            _MOE_FORWARD.refuse("num_experts", f"value {num_experts}", f"{w13.shape[0]}, the E of w13")
-        return FUSED_MOE_FORWARD_INT4.overload(
-            hidden, gate, w13.codes, w13.scales, w13.zeros, w2.codes, w2.scales, w2.zeros, topk, renormalize
-        )
+        check_activations(_MOE_FORWARD, "w13", w13, hidden)
+        check_activations(_MOE_FORWARD, "w2", w2, hidden)
+        if num_experts is not None and num_experts != len(w13.codes):
+            _MOE_FORWARD.refuse("num_experts", f"value {num_experts}", f"{len(w13.codes)}, the E of w13")
+        return FUSED_MOE_FORWARD_QUANTIZED.overload(hidden, gate, *w13.operands, *w2.operands, topk, renormalize)
     if not isinstance(w13, Tensor) or not isinstance(w2, Tensor):
-        if not isinstance(w13, Tensor | Int4Weight):
-            _MOE_FORWARD.refuse_type("w13", w13, "a tensor or an Int4Weight")
+        if not isinstance(w13, Tensor | QuantizedWeight):
+            _MOE_FORWARD.refuse_type("w13", w13, "a tensor or a QuantizedWeight")
         _MOE_FORWARD.refuse_type("w2", w2, f"{type(w13).__name__}, like w13")
     refuse_grad("moe_forward", hidden=hidden, gate=gate, w13=w13, w2=w2)
     if num_experts is None:
@@ -187,15 +188,15 @@ def _forward_rows(
 def moe_forward(
     hidden: Tensor,
     gate: Tensor,
-    w13: Tensor | Int4Weight,
-    w2: Tensor | Int4Weight,
+    w13: Tensor | QuantizedWeight,
+    w2: Tensor | QuantizedWeight,
     topk: int = 8,
     renormalize: bool = True,
     num_experts: int | None = None,
 ) -> Tensor:
     """`fused_moe_forward` for `hidden [..., H]` and router logits `gate [..., E]`. Returns the shape of `hidden`.
 
-    `w13` and `w2` are both tensors, or both 4-bit weights.
+    `w13` and `w2` are both tensors, or both packed, in one format or in two.
     """
     _MOE_FORWARD.tensors(hidden=hidden, gate=gate)
     if hidden.dim() == 0:

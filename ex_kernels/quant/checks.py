@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ex_kernels._checks import Call
+from ex_kernels._checks import Call, dtype_name
 from ex_kernels.quant.layout import codes_per_word, group_size_of
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def check_tensors(
         call.shape(f"{prefix}zeros", zeros, *scales.shape)
     if global_scales is None:
         if kind.takes_global_scales:
-            call.refuse(f"{prefix}global_scales", "None", f"a tensor in format {kind.format}")
+            call.refuse(f"{prefix}global_scales", "value None", f"a tensor in format {kind.format}")
         return
     if not kind.takes_global_scales:
         call.refuse(f"{prefix}global_scales", "a tensor", f"None in format {kind.format}")
@@ -61,6 +61,12 @@ def check_tensors(
     _, entries = call.shape(f"{prefix}global_scales", global_scales, experts, "M")
     if entries == 0 or rows % entries != 0:
         call.refuse_shape(f"{prefix}global_scales", global_scales, f"an M that divides N = {rows}")
+
+
+def check_activations(call: Call, name: str, weight: QuantizedWeight, x: Tensor) -> None:
+    """For the functions that take a whole weight: its operands need not tell its dtype."""
+    if weight.dtype != x.dtype:
+        call.refuse(name, f"dtype {dtype_name(weight.dtype)}", dtype_name(x.dtype))
 
 
 def check_finite(call: Call, name: str, scales: Tensor) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ex_kernels._checks import Call
-from ex_kernels.torch_tier.gemm import expert_rows
+from ex_kernels.torch_tier.gemm import Weights, expert_rows, multiply
 from ex_kernels.torch_tier.routing import sort_slots
 
 
@@ -36,14 +35,13 @@ class Gating(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """`weight(e)` is expert e's `[N, K]` matrix. `bias` is `[E, N]`."""
+    """`weights` is `[E, N, K]`, and `bias` is `[E, N]`."""
 
-    weight: Callable[[int], Tensor]
+    weights: Weights
     bias: Tensor | None = None
 
     def apply(self, expert: int, rows: Tensor) -> Tensor:
-        product = rows.float() @ self.weight(expert).float().T
-        return product if self.bias is None else product + self.bias[expert]
+        return multiply(rows, self.weights, expert, None if self.bias is None else self.bias[expert])
 
 
 def run_experts(

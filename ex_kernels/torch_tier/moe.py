@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from ex_kernels._checks import Call
 from ex_kernels.torch_tier.expert_layer import Gating, Projection, run_experts
+from ex_kernels.torch_tier.gemm import Weights
 from ex_kernels.torch_tier.routing import topk_softmax
 
 
@@ -53,8 +54,8 @@ def fused_experts(
     hidden: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Weights,
+    w2: Weights,
     activation: str = "silu",
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
@@ -63,9 +64,9 @@ def fused_experts(
     limit: float = 0.0,
     up_offset: float = 0.0,
 ) -> Tensor:
-    first, second = Projection(w13.__getitem__, w13_bias), Projection(w2.__getitem__, w2_bias)
+    first, second = Projection(w13, w13_bias), Projection(w2, w2_bias)
     gating = Gating(activation, alpha, limit, up_offset, interleaved)
-    return run_experts(call, hidden, topk_weights, topk_ids, len(w13), first, second, gating)
+    return run_experts(call, hidden, topk_weights, topk_ids, w13.shape[0], first, second, gating)
 
 
 def fused_moe_forward(

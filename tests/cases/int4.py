@@ -59,7 +59,7 @@ BAD_CALLS = [
     ),
     BadCall(FORWARD, {"w13_scales": torch.Tensor.float}, "w13_scales has dtype float32, but needs float16"),
     BadCall(FORWARD, {"w2_scales": lambda t: t.mT}, "w2_scales has shape [6, 192, 3], but needs shape [6, K/g, 192]"),
-    BadCall(FORWARD, {"w13_scales": _shaped(6, 2, 192)}, f"w13_scales has 2 groups for K = 192, {GROUPS}"),
+    BadCall(FORWARD, {"w13_scales": _shaped(6, 4, 192)}, f"w13_scales has 4 groups for K = 192, {GROUPS}"),
     BadCall(FORWARD, {"w2_scales": _shaped(6, 0, 192)}, f"w2_scales has 0 groups for K = 96, {GROUPS}"),
     BadCall(FUSED, {"w13_zeros": torch.Tensor.int}, "w13_zeros has dtype int32, but needs uint8"),
     BadCall(FUSED, {"w2_zeros": lambda t: t[:, :1]}, "w2_zeros has shape [6, 1, 192], but needs shape [6, 3, 192]"),

@@ -58,6 +58,18 @@ def random_weight(make, scheme, experts, rows, k, global_entries=1):
     return QuantizedWeight.from_operands(format, words, scales, zero_points, global_scales, make.dtype)
 
 
+def as_arguments(weight, prefix=""):
+    """The weight's operands, by their names in the ops."""
+    names = ("format", "codes", "scales", "zeros", "global_scales")
+    return {prefix + name: operand for name, operand in zip(names, weight.operands, strict=True)}
+
+
+def random_experts(make, schemes, experts, width, inner):
+    """w13, whose gate and up have global scales of their own, and w2."""
+    w13 = random_weight(make, schemes[0], experts, 2 * inner, width, global_entries=2)
+    return w13, random_weight(make, schemes[1], experts, width, inner)
+
+
 def assert_same_weight(weight, expected):
     assert (type(weight), weight.shape, weight.dtype) == (type(expected), expected.shape, expected.dtype)
     assert list(weight.state_dict()) == list(expected.state_dict())
