@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
@@ -16,6 +17,12 @@ from ex_kernels.transformers.masks import MODEL_TYPES, dense_mask, is_spans, mak
 _DECODE = torch.ops.ex.paged_attention.default
 _PREFILL = torch.ops.ex.flash_attn_prefill.default
 UNKNOWN_MODEL = "its model type is not one whose use of the mask is known"
+# What sdpa's entry reads and ours does not, such as a bias on the scores. A later release may name more.
+_UNREAD_OPTIONS = tuple(
+    name
+    for name in list(inspect.signature(sdpa_attention_forward).parameters)[5:]
+    if name not in ("dropout", "scaling", "is_causal", "kwargs")
+)
 
 
 def head_obstacle(key_size: int, value_size: int) -> str:
@@ -31,6 +38,9 @@ def head_obstacle(key_size: int, value_size: int) -> str:
 def _call_obstacle(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> str:
     if options.get("dropout"):
         return "dropout is on"
+    for name in _UNREAD_OPTIONS:
+        if options.get(name) is not None:
+            return f"it is given {name}"
     if options.get("output_attentions") or module.config.output_attentions:
         return "the attention weights were asked for"
     if mask is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ex_kernels._extension import Tier, device_tier
 
 NAME = "ex"  # in transformers' interfaces
 PLAIN_TENSORS = (Tensor, nn.Parameter)
+_OTHER_DTYPE = "its tensors differ in dtype (give the whole model one, with model.to)"
 logger = logging.getLogger("ex_kernels.transformers")
 
 
@@ -52,29 +53,50 @@ def obstacle(x: Tensor, *others: Tensor | None, matrix: bool = False) -> str:
         if type(tensor) not in PLAIN_TENSORS or tensor.dtype not in FLOATS:
             return "a tensor is not a plain one in float16, bfloat16 or float32"
         if matrix and tensor.dtype != x.dtype:
-            return "its tensors differ in dtype, as under autocast"
+            return "autocast is on" if torch.is_autocast_enabled(x.device.type) else _OTHER_DTYPE
     if not (x.is_cuda or x.is_cpu):
         return "the device is neither a CUDA GPU nor the CPU"
     return _kernel_obstacle(x.device, x.dtype, is_compiling()) if matrix else ""
 
 
 @functools.cache
-def _warn_once(part: str, reason: str) -> None:
-    logger.warning("ex_kernels runs the model's own %s, because %s.", part, reason)
+def note(message: str) -> None:
+    """Warns once in a process."""
+    logger.warning("%s", message)
 
 
 @torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and leaves nothing in it
 def note_fallback(part: str, reason: str) -> None:
-    _warn_once(part, reason)
+    note(f"ex_kernels runs the model's own {part}, because {reason}.")
+
+
+def forward_function(module: nn.Module, slot: str = "forward") -> object:
+    """The function that is called with the module first: its class's, one of ours, or a wrapper's."""
+    forward = getattr(module, slot)
+    return forward.func if isinstance(forward, functools.partial) else getattr(forward, "__func__", None)
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any], plan: object) -> None:
     """Give this one module `forward`, which finds `plan` in `module._ex_plan`. Its class and parameters stay."""
     slot = "_old_forward" if "_old_forward" in vars(module) else "forward"  # accelerate's hook calls the former
-    current = getattr(getattr(module, slot), "__func__", None)
-    if current is not type(module).forward and current is not forward:
+    if forward_function(module, slot) not in (type(module).forward, forward):
         raise Unsupported("its forward is wrapped, as by a parallel plan")
-    vars(module).update({"_ex_plan": plan, slot: MethodType(forward, module)})
+    # A bound method would be pickled by its name, and come back as the class's.
+    vars(module).update({"_ex_plan": plan, slot: functools.partial(forward, module)})
+
+
+class ModelMethod:
+    """Stands in for a method of one model, and of its copies. It holds it weakly, so `del model` frees the GPU."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+
+    @property
+    def model(self) -> Any:
+        return self._model()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,)
 
 
 def stand_in(module: nn.Module, generator: torch.Generator) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +12,8 @@ from torch.compiler import is_compiling
 
 from ex_kernels.routing import MAX_EXPERTS, MAX_TOPK
 from ex_kernels.transformers import _compat
-from ex_kernels.transformers.common import Unsupported, note_fallback, obstacle
+from ex_kernels.transformers.common import Unsupported, agree, noise, note_fallback, obstacle
+from ex_kernels.transformers.expert_storage import lay_out_rows
 
 _FUSED_EXPERTS = torch.ops.ex.fused_experts.default
 _DECODE_TOKENS = 256  # up to here, a compiled call is taken for a decode step
@@ -33,6 +36,15 @@ class ExpertWeights(NamedTuple):
 def is_experts(module: nn.Module) -> bool:
     """Whether the module goes through an ExpertsInterface."""
     return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
+
+
+def find_experts(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """By name, those that our ops may serve and those that only look like them. An adapter's wrapper is one."""
+    return ((name, m) for name, m in model.named_modules() if is_experts(m) or name.rpartition(".")[2] == "experts")
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return hasattr(module, "_ex_group") or any(hasattr(p, "_local_tensor") for p in module.parameters())
 
 
 def _read(module: Any) -> ExpertWeights | str:
@@ -59,23 +71,56 @@ def _read(module: Any) -> ExpertWeights | str:
     return ExpertWeights(w13, w2, w13_bias, w2_bias, False, activation)
 
 
-def read_experts(module: nn.Module) -> ExpertWeights:
-    """The weights and gating of a stock experts module. Raises `Unsupported` if `fused_experts` cannot match it."""
+def check_experts(module: nn.Module) -> ExpertWeights:
+    """As `read_experts`, without the trial."""
     weights = _read(module) if is_experts(module) else "it does not use transformers' ExpertsInterface"
     if isinstance(weights, str):
         raise Unsupported(weights)
     return weights
 
 
-def lay_out_rows(module: Any) -> None:
-    """Reorder transposed experts in memory, as the kernels read them. Shapes and values stay, so checkpoints do too."""
-    if not module.is_transposed:
-        return
-    for parameter in (module.gate_up_proj, module.down_proj):
-        stored = getattr(parameter, "_local_tensor", parameter)  # a DTensor's shard
-        if stored.stride(1) != 1:
-            with torch.inference_mode(stored.is_inference()):
-                stored.data = stored.data.mT.contiguous().mT
+def _try(module: Any) -> None:
+    """Runs a few narrow experts of the module's kind through our op and through transformers' own code."""
+    generator, double = torch.Generator().manual_seed(0), copy.copy(module)
+    count, hidden, width = 3, 16, 8
+    values = {
+        "gate_up_proj": noise(generator, count, 2 * width, hidden),
+        "down_proj": noise(generator, count, hidden, width),
+    }
+    if module.is_transposed:
+        values = {name: matrix.mT for name, matrix in values.items()}
+    if module.has_bias:
+        values |= {
+            "gate_up_proj_bias": noise(generator, count, 2 * width),
+            "down_proj_bias": noise(generator, count, hidden),
+        }
+    values["down_proj"] /= 256  # gates pass gpt-oss's clamp, and results stay near 1
+    vars(double).update(num_experts=count, _parameters=values)
+    ids = torch.arange(12, device="cpu").view(6, 2) % count
+    x, weights = noise(generator, 6, hidden), noise(generator, 6, 2)
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            ours = _run(check_experts(double), x, ids, weights)
+            theirs = _compat.experts_function(double, "batched_mm")(double, x, ids, weights)
+    except Exception as error:
+        raise Unsupported(f"a trial input fails ({error})") from error
+    if not agree(ours, theirs):
+        raise Unsupported("its own code gives another result for a trial input")
+
+
+def read_experts(module: nn.Module) -> ExpertWeights:
+    """The weights and gating of a stock experts module. Raises `Unsupported` if `fused_experts` cannot match it."""
+    weights = check_experts(module)
+    _try(module)
+    return weights
+
+
+def _run(experts: ExpertWeights, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return _FUSED_EXPERTS(
+        hidden, weights, ids, experts.w13, experts.w2, activation=experts.activation, w13_bias=experts.w13_bias,
+        w2_bias=experts.w2_bias, interleaved=experts.interleaved, alpha=experts.alpha, limit=experts.limit,
+        up_offset=experts.up_offset,
+    )  # fmt: skip
 
 
 def _own_forward(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -89,7 +134,7 @@ def _own_forward(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> T
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """`fused_experts`, or the model's own code for a call that it cannot match."""
-    experts = _read(module)
+    experts = module.__dict__.get("_ex_left") or _read(module)
     if isinstance(experts, str):
         reason = experts
     elif top_k_index.shape[-1] > MAX_TOPK:
@@ -97,11 +142,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     elif reason := obstacle(hidden_states, *experts[:4], matrix=True) or obstacle(top_k_weights):
         pass
     elif not module.is_transposed or experts.w13.stride(2) == experts.w2.stride(2) == 1:
-        return _FUSED_EXPERTS(
-            hidden_states, top_k_weights, top_k_index, experts.w13, experts.w2, activation=experts.activation,
-            w13_bias=experts.w13_bias, w2_bias=experts.w2_bias, interleaved=experts.interleaved, alpha=experts.alpha,
-            limit=experts.limit, up_offset=experts.up_offset,
-        )  # fmt: skip
+        return _run(experts, hidden_states, top_k_index, top_k_weights)
     elif is_compiling():
         reason = "transposed experts must be reordered first (call patch, or run the model once, before compiling)"
     else:

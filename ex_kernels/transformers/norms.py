@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ex_kernels.transformers.common import Unsupported, agree, noise, obstacle, replace_forward, stand_in
+from ex_kernels.transformers.common import Unsupported, agree, noise, note_fallback, obstacle, replace_forward, stand_in
 
 _RMS_NORM = torch.ops.ex.rms_norm.default
 
@@ -32,14 +33,18 @@ def _normalize(x: Tensor, weight: Tensor, eps: float, adds_one: bool) -> Tensor:
 def forward(self: Any, hidden_states: Tensor) -> Tensor:
     plan, weight = self._ex_plan, self.weight
     # Inductor fuses the model's own few lines with the residual sum or the rotary beside them, which saves launches.
-    if is_compiling() or obstacle(hidden_states, weight) or (plan.promotes and weight.dtype != hidden_states.dtype):
-        return type(self).forward(self, hidden_states)
-    return _normalize(hidden_states, weight, getattr(self, plan.eps_name), plan.adds_one)
+    if not is_compiling():
+        promotes = plan.promotes and weight.dtype != hidden_states.dtype
+        reason = obstacle(hidden_states, weight) or ("its weight and input differ in dtype" if promotes else "")
+        if not reason:
+            return _normalize(hidden_states, weight, getattr(self, plan.eps_name), plan.adds_one)
+        note_fallback("norm", reason)
+    return type(self).forward(self, hidden_states)
 
 
 def replace_norm(module: nn.Module) -> None:
     own = type(module).forward
-    if own.__code__.co_argcount != 2:
+    if inspect.unwrap(own).__code__.co_argcount != 2:
         raise Unsupported("it takes a second input, such as a gate")
     eps_name = next((name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)), None)
     if eps_name is None or [(name, p.dim()) for name, p in module.named_parameters()] != [("weight", 1)]:

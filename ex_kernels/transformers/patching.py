@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ex_kernels.int4.layout import GROUP_SIZES
 from ex_kernels.transformers import _compat
 from ex_kernels.transformers.attention import UNKNOWN_MODEL, head_obstacle
-from ex_kernels.transformers.common import NAME, PLAIN_TENSORS, Unsupported, logger
-from ex_kernels.transformers.experts import is_experts, lay_out_rows, read_experts
-from ex_kernels.transformers.int4_experts import Int4Experts, check_quantizable
+from ex_kernels.transformers.common import NAME, Unsupported, logger
+from ex_kernels.transformers.expert_storage import check_convertible, convert, input_dtype, lay_out_rows
+from ex_kernels.transformers.experts import find_experts, is_experts, is_sharded, read_experts
+from ex_kernels.transformers.int4_experts import Int4Experts
+from ex_kernels.transformers.int4_guards import guard, refuse_to_save
 from ex_kernels.transformers.masks import MODEL_TYPES
 from ex_kernels.transformers.norms import is_norm, replace_norm
+from ex_kernels.transformers.quantizing import quantize_experts
 from ex_kernels.transformers.replay import StepChooser
 from ex_kernels.transformers.rotary import replace_rotary
 from ex_kernels.transformers.routers import is_router, replace_router
 
 Model = TypeVar("Model", bound=nn.Module)
+_refuse_to_save = refuse_to_save  # the name in models that 0.1 pickled
 
 
 class _Report:
@@ -70,65 +74,47 @@ def _switch_attention(modules: list[Any], report: _Report) -> None:
             report.attempt("rotary", module, replace_rotary)
 
 
-def _switch_experts(modules: list[Any], report: _Report) -> None:
-    for module in modules:
+def _prepare_experts(module: Any, dtype: torch.dtype) -> None:
+    vars(module).pop("_ex_left", None)
+    try:
+        read_experts(module)
+        check_convertible(module, dtype)
+    except Unsupported as reason:
+        vars(module)["_ex_left"] = str(reason)  # the layers share the config that switches them
+        raise
+    convert(module, dtype)
+    lay_out_rows(module)
+
+
+def _switch_experts(model: nn.Module, report: _Report) -> None:
+    served = []
+    for name, module in find_experts(model):
         if isinstance(module, Int4Experts):
             report.add("experts", module)
-    modules = [module for module in modules if not isinstance(module, Int4Experts)]
-    served = [module for module in modules if report.attempt("experts", module, read_experts)]
-    for module in modules:
-        if is_experts(module) and _compat.experts_implementation(module.config) != NAME:
-            module._ex_fallback = _compat.experts_implementation(module.config) or "eager"
+            continue
+        if hasattr(module, "base_layer"):  # an adapter's wrapper; the experts in it come next
+            continue
+        if is_experts(module) and (own := _compat.experts_implementation(module.config)) != NAME:
+            module._ex_fallback = own or "eager"
+        if report.attempt("experts", module, partial(_prepare_experts, dtype=input_dtype(model, name))):
+            served.append(module)
     for module in served:
-        lay_out_rows(module)
         _compat.set_experts_implementation(module.config, NAME)
 
 
-def _looks_like_experts(name: str, module: nn.Module) -> bool:
-    return is_experts(module) or name.rpartition(".")[2] == "experts"
-
-
-def _check_whole(module: nn.Module) -> None:
-    if hasattr(module, "_ex_group") or type(read_experts(module).w13) not in PLAIN_TENSORS:
-        raise Unsupported("it is sharded (quantise first, then call shard_experts)")
-
-
-def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError(
-        "save_pretrained: the experts are in ex_kernels' 4-bit layout, which from_pretrained cannot read and would "
-        "replace with random weights; save the model before patch(int4=True), or keep its state_dict()"
-    )
-
-
-def _guard_checkpoints(model: nn.Module) -> None:
-    for owner in model.modules():
-        if isinstance(owner, PreTrainedModel) and any(isinstance(m, Int4Experts) for m in owner.modules()):
-            vars(owner)["save_pretrained"] = _refuse_to_save
-
-
-def _quantize_experts(model: nn.Module, group_size: int) -> None:
-    if not isinstance(group_size, int) or group_size not in GROUP_SIZES:
-        raise ValueError(f"patch: group_size has value {group_size!r}, but needs 32, 64 or 128")
-    names = [n for n, m in model.named_modules() if _looks_like_experts(n, m) and not isinstance(m, Int4Experts)]
-    if not names and not any(isinstance(module, Int4Experts) for module in model.modules()):
-        raise ValueError(f"patch: int4=True, but this {type(model).__name__} has no experts")
-    try:
-        for name in names:
-            _check_whole(model.get_submodule(name))
-            check_quantizable(model.get_submodule(name), group_size)
-        for name in names:  # by name, so that each layer's 16-bit weights are freed before the next is read
-            model.set_submodule(name, Int4Experts.from_module(model.get_submodule(name), group_size))
-    except Unsupported as reason:
-        raise ValueError(f"patch: cannot quantise {name}, because {reason}") from None
+def _note_unshared_experts(model: nn.Module) -> None:
+    """From 5.25, transformers' tensor-parallel plans leave the experts out."""
+    ranks = max(owner.tp_size or 1 for owner in model.modules() if isinstance(owner, PreTrainedModel))
+    if ranks > 1 and (whole := [module for _, module in find_experts(model) if not is_sharded(module)]):
+        logger.warning(
+            "ex_kernels found all experts of %d layers on each of %d ranks, because transformers' plan leaves them "
+            'out. Call shard_experts(model, by="width") to share them.', len(whole), ranks,
+        )  # fmt: skip
 
 
 def _switch_steps(model: nn.Module) -> None:
     for owner in model.modules():
-        if (
-            isinstance(owner, PreTrainedModel)
-            and owner.can_generate()
-            and _compat.attention_implementation(owner.config) == NAME
-        ):
+        if isinstance(owner, PreTrainedModel) and owner.can_generate():
             vars(owner)["get_compiled_call"] = StepChooser(owner)
 
 
@@ -148,9 +134,9 @@ def patch(model: Model, *, int4: bool = False, group_size: int = 128) -> Model:
     report = _Report()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         if int4:
-            _quantize_experts(model, group_size)
-        _guard_checkpoints(model)
-        _switch_experts([m for name, m in model.named_modules() if _looks_like_experts(name, m)], report)
+            quantize_experts(model, group_size)
+        guard(model)
+        _switch_experts(model, report)
         _switch_attention([m for m in model.modules() if type(m).__name__.endswith("Attention")], report)
         for module in model.modules():
             if is_router(module):
@@ -161,4 +147,5 @@ def patch(model: Model, *, int4: bool = False, group_size: int = 128) -> Model:
                 report.add("attention", module, "it is linear attention")
     _switch_steps(model)
     report.log()
+    _note_unshared_experts(model)
     return model

@@ -7,7 +7,6 @@ as a step of our kernels costs the GPU. A graph here lives for one call of `gene
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ex_kernels.transformers.capture import Recorder
-from ex_kernels.transformers.common import Unsupported, logger
-from ex_kernels.transformers.replayable import check_cache, check_model, step_tensors
+from ex_kernels.transformers.common import ModelMethod, Unsupported, note
+from ex_kernels.transformers.replayable import cache_argument, check_attention, check_cache, check_model, step_tensors
 
 _MAX_ROWS = 8  # up to here, hgemm streams the weight
 _MAX_WEIGHT = 2**25  # elements; beyond, the time is all bandwidth, and cuBLAS is as quick
@@ -39,22 +38,31 @@ class _StreamedLinears(TorchFunctionMode):
 
 def _run_step(model: Any, inputs: dict[str, Any]) -> Any:
     """The model's forward pass, with one kernel for each layer's write to the cache where its own code has five."""
-    cache = inputs["past_key_values"]
+    argument = cache_argument(inputs)
+    cache, lengths = inputs[argument], []
     numbers, _, ends = step_tensors(inputs)[2].flatten(1)
     slots = torch.add(ends - 1, numbers, alpha=cache.layers[0].max_cache_len)
 
     def update(key: Tensor, value: Tensor, index: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         layer = cache.layers[index]
         torch.ops.ex.reshape_and_cache(key[:, :, 0], value[:, :, 0], layer.keys, layer.values, slots)
+        lengths.append(layer.cumulative_length)  # a layer that is written in another way counts for itself
         return layer.keys, layer.values
 
     writer = copy.copy(cache)
     writer.update = update
     with _StreamedLinears():
-        output = model(**inputs | {"past_key_values": writer, "return_dict": True})
-    torch._foreach_add_([layer.cumulative_length for layer in cache.layers], 1)
-    output.past_key_values = cache
+        output = model(**inputs | {argument: writer, "return_dict": True})
+    if lengths:
+        torch._foreach_add_(lengths, 1)
+    for name in [name for name, value in output.items() if value is writer]:
+        output[name] = cache
     return output
+
+
+def _compiled(model: Any, reason: Unsupported) -> Callable[..., Any]:
+    note(f"ex_kernels leaves the steps of {type(model).__name__} to torch.compile, because {reason}.")
+    return type(model).get_compiled_call(model, None)
 
 
 class _Steps:
@@ -72,15 +80,14 @@ class _Steps:
             try:
                 tensors = self._admit(inputs)
             except Unsupported as reason:
-                logger.info("ex_kernels leaves these steps to torch.compile, because %s.", reason)
-                self.compiled = type(self.model).get_compiled_call(self.model, None)
+                self.compiled = _compiled(self.model, reason)
             else:
                 return self._step(inputs, tensors)
         return self.compiled(**inputs)
 
     def _admit(self, inputs: dict[str, Any]) -> tuple[Tensor, ...]:
-        cache: Any = inputs.get("past_key_values")
         tensors = step_tensors(inputs)
+        cache = inputs[cache_argument(inputs)]
         shapes = [tensor.shape for tensor in tensors]
         if self.recorder is None:
             check_cache(cache)
@@ -117,15 +124,15 @@ class _Steps:
         return self.output
 
 
-class StepChooser:
-    """Stands in for a model's `get_compiled_call`. It holds the model weakly, so `del model` still frees the GPU."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model(),)
+class StepChooser(ModelMethod):
+    """Stands in for `get_compiled_call`."""
 
     def __call__(self, compile_config: Any) -> Callable[..., Any]:
-        model: Any = self._model()
-        return _Steps(model) if compile_config is None else type(model).get_compiled_call(model, compile_config)
+        model = self.model
+        if compile_config is not None:
+            return type(model).get_compiled_call(model, compile_config)
+        try:
+            check_attention(model)
+        except Unsupported as reason:
+            return _compiled(model, reason)
+        return _Steps(model)

@@ -12,15 +12,30 @@ from transformers import StaticCache, StaticLayer
 from ex_kernels._extension import device_tier
 from ex_kernels.routing import MAX_TOPK
 from ex_kernels.transformers import _compat, norms, rotary, routers
-from ex_kernels.transformers.common import NAME, PLAIN_TENSORS, Unsupported, obstacle
-from ex_kernels.transformers.experts import is_experts, read_experts
+from ex_kernels.transformers.common import NAME, PLAIN_TENSORS, Unsupported, forward_function, obstacle
+from ex_kernels.transformers.experts import check_experts, is_experts
 from ex_kernels.transformers.masks import is_spans
 
 _ARGUMENTS = frozenset(
-    {"input_ids", "position_ids", "attention_mask", "past_key_values", "logits_to_keep", "use_cache", "return_dict"}
+    {
+        "input_ids",
+        "position_ids",
+        "attention_mask",
+        "logits_to_keep",
+        "use_cache",
+        "return_dict",
+        *_compat.CACHE_ARGUMENTS,
+    }
 )
 _OUTPUT_SETTINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _KNOWN_CODE = ("transformers.models.", "transformers.activations", "torch.nn.modules.", "ex_kernels.")
+
+
+def cache_argument(inputs: dict[str, Any]) -> str:
+    for name in _compat.CACHE_ARGUMENTS:
+        if name in inputs:
+            return name
+    raise Unsupported("the step is given no cache")
 
 
 def step_tensors(inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,11 +45,20 @@ def step_tensors(inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     ids, positions, mask = inputs.get("input_ids"), inputs.get("position_ids"), inputs.get("attention_mask")
     if isinstance(mask, dict) and len(mask) == 1:  # one for each kind of layer
         (mask,) = mask.values()
-    if mask is None or not is_spans(mask) or mask.shape[3] != 1:
+    if isinstance(mask, dict) or (mask is not None and is_spans(mask) and mask.shape[3] != 1):
+        raise Unsupported("the model has sliding-window or linear-attention layers")
+    if mask is None or not is_spans(mask):
         raise Unsupported("the mask is not one of ours for causal attention with left padding")
     if ids is None or positions is None or ids.shape[1] != 1:
         raise Unsupported("the step is not one token with its position")
     return ids, positions, mask
+
+
+def check_attention(model: Any) -> None:
+    if _compat.attention_implementation(model.config.get_text_config(decoder=True)) != NAME:
+        raise Unsupported("the attention runs the model's own code")
+    if _compat.attention_implementation(model.config) != NAME:
+        raise Unsupported("the text model is part of a multimodal one")
 
 
 def check_cache(cache: Any) -> None:
@@ -55,12 +79,11 @@ def check_device(device: torch.device) -> None:
 def _check_module(module: Any) -> None:
     kind = type(module)
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    forward = getattr(module.forward, "__func__", None)
     if not kind.__module__.startswith(_KNOWN_CODE):
         raise Unsupported(f"{kind.__name__} is not a module of transformers")
     if (
         not all(map(_compat.is_output_recorder, hooks))
-        or forward not in (kind.forward, norms.forward, rotary.forward, routers.forward)
+        or forward_function(module) not in (kind.forward, norms.forward, rotary.forward, routers.forward)
         or module._compiled_call_impl is not None
     ):
         raise Unsupported(f"a {kind.__name__} has a hook, or is wrapped or compiled")
@@ -69,8 +92,9 @@ def _check_module(module: Any) -> None:
     if any(name in str(vars(module).get("rope_type")) for name in ("dynamic", "longrope")):
         raise Unsupported("the rotary frequencies depend on the length")
     if is_experts(module):
-        read_experts(module)
-        if _compat.experts_implementation(module.config) != NAME or module.config.num_experts_per_tok > MAX_TOPK:
+        check_experts(module)
+        ours = _compat.experts_implementation(module.config) == NAME and not hasattr(module, "_ex_left")
+        if not ours or module.config.num_experts_per_tok > MAX_TOPK:
             raise Unsupported("the experts run the model's own code")
 
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ex_kernels.transformers.common import Unsupported, agree, noise, obstacle, replace_forward
+from ex_kernels.transformers.common import Unsupported, agree, noise, note_fallback, obstacle, replace_forward
 
 _ROTARY_EMBEDDING = torch.ops.ex.rotary_embedding.default
 _GLOBAL = "apply_rotary_pos_emb"
@@ -36,10 +36,15 @@ def _rotate(
     own: Callable[..., Any], copies: int, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
 ) -> tuple[Tensor, Tensor]:
     """Turns `query` and `key`, `[B, heads, S, D]`, in place. `cos` and `sin` hold each angle `copies` times."""
-    if more or named or cos.dim() != 3 or cos.shape[1] != query.shape[2] or obstacle(query, key, cos, sin):
+    if more or named or cos.dim() != 3 or cos.shape[1] != query.shape[2]:
+        reason = "its arguments are not just a row of angles for each token"
+    elif not query.dtype == key.dtype == cos.dtype:  # the model's own code would promote
+        reason = "the heads and the angles differ in dtype"
+    else:
+        reason = obstacle(query, key, cos, sin)
+    if reason:
+        note_fallback("rotary", reason)
         return own(query, key, cos, sin, *more, **named)
-    if not query.dtype == key.dtype == cos.dtype:  # the model's own code would promote
-        return own(query, key, cos, sin)
     positions, cache = _table(cos, sin, query.shape[0], copies)
     _ROTARY_EMBEDDING(positions, query.transpose(1, 2), key.transpose(1, 2), query.shape[3], cache, True)
     return query, key
@@ -56,18 +61,34 @@ def _matches(own: Callable[..., Any], copies: int) -> bool:
     return all(map(agree, _rotate(own, copies, query, key, cos, sin), theirs))
 
 
+def _clone(function: Any, names: dict[str, Any], closure: tuple[CellType, ...] | None) -> Callable[..., Any]:
+    clone = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+def _rewrapped(wrapper: Any) -> Callable[..., Any]:
+    """A decorator's wrapper, around our copy of the function that it closes over."""
+    inner, cells = wrapper.__wrapped__, getattr(wrapper, "__closure__", None) or ()
+    held = CellType(inner)  # cells compare by their contents, and may be empty
+    if held not in cells:
+        raise Unsupported("its forward has a decorator that cannot be applied to a copy")
+    ours = CellType(_with_our_rotary(inner))
+    return _clone(wrapper, wrapper.__globals__, tuple(ours if cell == held else cell for cell in cells))
+
+
 @functools.cache
-def _with_our_rotary(code: Any) -> Callable[..., Any]:
-    if _GLOBAL not in code.__code__.co_names:
+def _with_our_rotary(function: Any) -> Callable[..., Any]:
+    if hasattr(function, "__wrapped__"):
+        return _rewrapped(function)
+    if _GLOBAL not in function.__code__.co_names:
         raise Unsupported(f"its code does not call {_GLOBAL}")
-    own = code.__globals__[_GLOBAL]
+    own = function.__globals__[_GLOBAL]
     copies = next((copies for copies in (2, 1) if _matches(own, copies)), None)
     if copies is None:
         raise Unsupported("it does not pair the two halves of a head")
-    names = {**code.__globals__, _GLOBAL: functools.partial(_rotate, own, copies)}
-    clone = FunctionType(code.__code__, names, code.__name__, code.__defaults__, code.__closure__)
-    clone.__kwdefaults__ = code.__kwdefaults__
-    return clone
+    names = {**function.__globals__, _GLOBAL: functools.partial(_rotate, own, copies)}
+    return _clone(function, names, function.__closure__)
 
 
 def _is_watched(attention: nn.Module) -> bool:
@@ -79,7 +100,11 @@ def _is_watched(attention: nn.Module) -> bool:
 def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     own = type(self).forward
     # Inductor fuses the model's own rotary with the norm before it and the write to the cache.
-    return (own if is_compiling() or _is_watched(self) else _with_our_rotary(own))(self, *args, **kwargs)
+    if not is_compiling():
+        if not _is_watched(self):
+            return _with_our_rotary(own)(self, *args, **kwargs)
+        note_fallback("rotary", "a hook may hold the queries or keys, which ours turns in place")
+    return own(self, *args, **kwargs)
 
 
 def replace_rotary(attention: nn.Module) -> None:

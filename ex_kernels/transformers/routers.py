@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ex_kernels.routing import MAX_EXPERTS, MAX_TOPK
-from ex_kernels.transformers.common import Unsupported, agree, noise, obstacle, replace_forward, stand_in
+from ex_kernels.transformers.common import Unsupported, agree, noise, note_fallback, obstacle, replace_forward, stand_in
 
 _TOPK_SOFTMAX_OUT = torch.ops.ex.topk_softmax.out
 _GROUPED_TOPK = torch.ops.ex.grouped_topk.default
@@ -16,15 +16,16 @@ _GROUPED_TOPK = torch.ops.ex.grouped_topk.default
 
 class _Plan(NamedTuple):
     grouped: bool = False
-    ids_first: bool = False  # returns (ids, weights, float32 logits), not (logits, weights, ids)
+    ids_first: bool = False  # returns (ids, weights, logits), not (logits, weights, ids); the trial finds out which
+    wide_logits: bool = False  # returns them in float32
 
 
 _PLANS = {
     "DeepseekV3TopkRouter": _Plan(grouped=True),
     "Glm4MoeTopkRouter": _Plan(grouped=True),
     "GptOssTopKRouter": _Plan(),
-    "GraniteMoeSharedTopKRouter": _Plan(ids_first=True),
-    "GraniteMoeTopKRouter": _Plan(ids_first=True),
+    "GraniteMoeSharedTopKRouter": _Plan(wide_logits=True),
+    "GraniteMoeTopKRouter": _Plan(wide_logits=True),
     "MixtralTopKRouter": _Plan(),
     "OlmoeTopKRouter": _Plan(),
     "Qwen2MoeTopKRouter": _Plan(),
@@ -54,11 +55,14 @@ def _route(router: Any, plan: _Plan, hidden: Tensor) -> tuple[Tensor, Tensor, Te
     shape = (logits.shape[0], router.top_k)
     weights, ids = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
     _TOPK_SOFTMAX_OUT(weights, ids, torch.empty_like(ids), logits, renormalize)
-    return (ids, weights, logits.float()) if plan.ids_first else (logits, weights, ids)
+    if plan.wide_logits:
+        logits = logits.float()
+    return (ids, weights, logits) if plan.ids_first else (logits, weights, ids)
 
 
 def forward(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if obstacle(hidden_states, self.weight, self._parameters.get("bias")):
+    if reason := obstacle(hidden_states, self.weight, self._parameters.get("bias")):
+        note_fallback("routing", reason)
         return type(self).forward(self, hidden_states)
     return _route(self, self._ex_plan, hidden_states)
 
@@ -80,8 +84,9 @@ def replace_router(module: Any) -> None:
     width = double.weight.shape[1]
     hidden = noise(generator, 16, width) * width**-0.5
     try:
-        ours = _by_expert(_route(double, plan, hidden), plan)
-        theirs = _by_expert(type(module).forward(double, hidden), plan)
+        outputs = type(module).forward(double, hidden)
+        plan = plan._replace(ids_first=not outputs[0].is_floating_point())
+        ours, theirs = _by_expert(_route(double, plan, hidden), plan), _by_expert(outputs, plan)
     except Exception as error:
         raise Unsupported(f"a trial input fails ({error})") from error
     if not agree(ours, theirs):

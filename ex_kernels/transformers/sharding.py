@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ex_kernels._checks import refuse_grad
 from ex_kernels.transformers import _compat
-from ex_kernels.transformers.common import NAME, PLAIN_TENSORS, Unsupported
-from ex_kernels.transformers.experts import is_experts, lay_out_rows, read_experts
+from ex_kernels.transformers.common import NAME, Unsupported
+from ex_kernels.transformers.expert_storage import lay_out_rows
+from ex_kernels.transformers.experts import is_experts, is_sharded, read_experts
 from ex_kernels.transformers.int4_experts import Int4Experts
 from ex_kernels.transformers.patching import Model
 
@@ -58,36 +59,41 @@ def _share(count: int, rank: int, ranks: int) -> tuple[int, int]:
     return count * rank // ranks, count * (rank + 1) // ranks
 
 
-def _keep_experts(module: Any, rank: int, ranks: int) -> None:
+def _share_of_experts(module: Any, rank: int, ranks: int) -> dict[str, Tensor]:
     first, end = _share(module.num_experts, rank, ranks)
-    for name, tensor in _tensors(module).items():
-        _store(module, name, tensor[first:end].clone())
-        device = tensor.device
-    local_ids = torch.full((module.num_experts,), end - first, device=device)  # out of range means "not here"
-    local_ids[first:end] = torch.arange(end - first, device=device)
-    module.register_buffer("_ex_local_ids", local_ids, persistent=False)
-    module.num_experts = end - first
+    return {name: tensor[first:end].clone() for name, tensor in _tensors(module).items()}
 
 
-def _keep_width(module: Any, rank: int, ranks: int) -> None:
-    width = _width_of(module)
+def _share_of_width(module: Any, rank: int, ranks: int) -> dict[str, Tensor]:
+    width, shares = _width_of(module), {}
     steps = width.size // width.step
     first, end = _share(steps, rank, ranks)
     for name, tensor in _tensors(module).items():
         if name == width.down_bias:
-            _store(module, name, tensor if rank == 0 else torch.zeros_like(tensor))  # the sum must hold it once
+            shares[name] = tensor if rank == 0 else torch.zeros_like(tensor)  # the sum must hold it once
         else:
             axis = (width.gate_and_up | width.down)[name]
             halves = 2 if name in width.gate_and_up and not width.interleaved else 1
             kept = tensor.unflatten(axis, (halves, steps, -1)).narrow(axis + 1, first, end - first)
-            _store(module, name, kept.clone(memory_format=torch.contiguous_format).flatten(axis, axis + 2))
+            shares[name] = kept.clone(memory_format=torch.contiguous_format).flatten(axis, axis + 2)
+    return shares
+
+
+def _renumber(module: Any, rank: int, ranks: int) -> None:
+    first, end = _share(module.num_experts, rank, ranks)
+    device = next(iter(_tensors(module).values())).device
+    local_ids = torch.full((module.num_experts,), end - first, device=device)  # out of range means "not here"
+    local_ids[first:end] = torch.arange(end - first, device=device)
+    module.register_buffer("_ex_local_ids", local_ids, persistent=False)
+    module.num_experts = end - first
+    module.register_forward_pre_hook(_to_local_ids)
 
 
 def _check(name: str, module: Any, by: str, ranks: int) -> None:
     def refuse(reason: object) -> NoReturn:
         raise ValueError(f"shard_experts: cannot shard {name}, because {reason}")
 
-    if hasattr(module, "_ex_group") or any(type(t) not in PLAIN_TENSORS for t in _tensors(module).values()):
+    if is_sharded(module):
         refuse("it is sharded already")
     if any(tensor.is_meta for tensor in _tensors(module).values()):
         refuse("its weights are not in memory")
@@ -117,6 +123,21 @@ def _refuse_to_save(*_: object) -> NoReturn:
     raise RuntimeError("shard_experts: this rank holds only a share of the experts, so the model cannot be saved")
 
 
+def _shard(module: Any, by: str, rank: int, ranks: int, group: dist.ProcessGroup | None) -> None:
+    """The copies come first, so that a layer is still whole if they fail."""
+    with torch.no_grad():
+        shares = (_share_of_experts if by == "expert" else _share_of_width)(module, rank, ranks)
+    module.register_state_dict_pre_hook(_refuse_to_save)
+    if by == "expert":
+        _renumber(module, rank, ranks)
+    for name, values in shares.items():
+        _store(module, name, values)
+    vars(module)["_ex_group"] = group
+    module.register_forward_hook(_sum_over_ranks)
+    if is_experts(module):
+        lay_out_rows(module)
+
+
 def shard_experts(
     model: Model, by: Literal["expert", "width"] = "expert", group: dist.ProcessGroup | None = None
 ) -> Model:
@@ -140,13 +161,5 @@ def shard_experts(
     for name, module in layers.items():
         _check(name, module, by, ranks)
     for module in layers.values():
-        with torch.no_grad():
-            (_keep_experts if by == "expert" else _keep_width)(module, rank, ranks)
-        if is_experts(module):
-            lay_out_rows(module)
-        if by == "expert":
-            module.register_forward_pre_hook(_to_local_ids)
-        vars(module)["_ex_group"] = group
-        module.register_forward_hook(_sum_over_ranks)
-        module.register_state_dict_pre_hook(_refuse_to_save)
+        _shard(module, by, rank, ranks, group)
     return model

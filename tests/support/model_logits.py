@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from support.models import padded_batch, recorded_ops
+from support.models import CACHE, padded_batch, recorded_ops
 
 CHUNKS = (5, 1, 7, 1, 1)  # a prompt, a step, a second prompt that passes the window, and more steps
 LENGTHS = (15, 11, 13)
@@ -22,7 +22,7 @@ def logits_in_chunks(model, cache):
     logits, end = [], 0
     for count in CHUNKS:
         new, end = slice(end, end + count), end + count
-        inputs = {"attention_mask": mask[:, :end], "position_ids": positions[:, new], "past_key_values": past}
+        inputs = {"attention_mask": mask[:, :end], "position_ids": positions[:, new], CACHE: past}
         logits.append(model(ids[:, new], **inputs).logits)
     return torch.cat(logits, dim=1)[mask.bool()].float().cpu()
 

@@ -1,12 +1,14 @@
 """Small random transformers models of each family, and a record of the ops that they run."""
 
 import contextlib
+import inspect
 from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel
 
+CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"  # its keyword
 VOCABULARY, WINDOW = 96, 6
 SHARED = {
     "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2,

@@ -8,7 +8,7 @@ pytest.importorskip("transformers.models")
 import transformers
 
 from ex_kernels.transformers import patch
-from support.models import padded_batch, tiny_model
+from support.models import CACHE, padded_batch, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +73,7 @@ def test_the_interfaces_compile_without_patch_and_with_a_growing_cache(family):
     with torch.no_grad():
         for new in (ids, *ids.split(1, dim=1)):
             ours, theirs = (
-                m(new.contiguous(), past_key_values=c).logits for m, c in zip((step, stock), caches, strict=True)
+                m(new.contiguous(), **{CACHE: c}).logits for m, c in zip((step, stock), caches, strict=True)
             )
             torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
         assert len(graphs) <= 3

@@ -1,7 +1,7 @@
 """What our ops cannot compute exactly stays with the model's own code, and the log says so."""
 
 import copy
-import io
+import functools
 import logging
 
 import pytest
@@ -11,19 +11,14 @@ from torch import nn
 pytest.importorskip("transformers.models")
 
 import transformers
-from transformers.models.mixtral.modeling_mixtral import MixtralRMSNorm, MixtralTopKRouter
+from transformers.models.mixtral.modeling_mixtral import MixtralAttention, MixtralRMSNorm, MixtralTopKRouter
 
-from ex_kernels.transformers import common, patch
+from ex_kernels.transformers import patch
 from support import matrix_dtypes
 from support.models import FAMILIES, padded_batch, recorded_ops, tiny_model
 from support.process import run_python
 
 ATTENTION_OPS = {"paged_attention", "flash_attn_prefill"}
-
-
-@pytest.fixture(autouse=True)
-def _warn_again():
-    common._warn_once.cache_clear()
 
 
 @torch.no_grad()
@@ -80,7 +75,8 @@ def test_gradients_come_from_the_models_own_code(family, padded, caplog):
         for each in (stock, model):
             each.train()(**inputs).logits[inputs["attention_mask"].bool()].square().mean().backward()
     assert not calls
-    assert "gradients are needed" in caplog.text
+    for part in ("experts", "routing", "norm", *([] if family == "deepseek_v3" else ["attention", "rotary"])):
+        assert caplog.text.count(f"runs the model's own {part}, because gradients are needed") == 1
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-3)
 
@@ -114,13 +110,14 @@ def test_recorded_outputs(family):
                 torch.testing.assert_close(ours[name], theirs[name], atol=5e-5, rtol=0)
 
 
-def test_a_hook_keeps_what_it_saw():
+def test_a_hook_keeps_what_it_saw(caplog):
     seen = []
     for model in (patch(tiny_model("mixtral")), tiny_model("mixtral")):
         model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda module, args, output: seen.append(output))
         with torch.no_grad():
             model(**padded_batch())
     torch.testing.assert_close(*seen)
+    assert "own rotary, because a hook may hold" in caplog.text
 
 
 def test_the_log_names_what_was_replaced_and_left(caplog):
@@ -157,6 +154,41 @@ def test_a_router_that_has_changed_is_left(monkeypatch, caplog):
     monkeypatch.setattr(MixtralTopKRouter, "forward", lambda self, hidden: own(self, 2 * hidden))
     assert "topk_softmax" not in assert_same_logits(patch(tiny_model("mixtral")), tiny_model("mixtral"))
     assert "routes a trial input differently" in caplog.text
+
+
+def test_experts_that_have_changed_are_left(monkeypatch, caplog):
+    monkeypatch.setattr("transformers.activations.SiLUActivation.forward", lambda self, x: x * torch.sigmoid(2 * x))
+    assert "fused_experts" not in assert_same_logits(patch(tiny_model("mixtral")), tiny_model("mixtral"))
+    assert "left the experts of 2 MixtralExperts, because its own code gives another result" in caplog.text
+
+
+def test_a_decorator_on_attention_still_runs_around_our_rotary(monkeypatch):
+    def halving(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            output, weights = function(*args, **kwargs)
+            return output / 2, weights
+
+        return wrapper
+
+    monkeypatch.setattr(MixtralAttention, "forward", halving(halving(MixtralAttention.forward)))
+    assert assert_same_logits(patch(tiny_model("mixtral")), tiny_model("mixtral"))["rotary_embedding"] == 2
+
+
+def test_a_decorator_that_hides_its_function_keeps_the_rotary(monkeypatch, caplog):
+    @functools.wraps(MixtralAttention.forward)
+    def wrapper(*args, **kwargs):
+        return wrapper.__wrapped__(*args, **kwargs)
+
+    monkeypatch.setattr(MixtralAttention, "forward", wrapper)
+    assert "rotary_embedding" not in assert_same_logits(patch(tiny_model("mixtral")), tiny_model("mixtral"))
+    assert "left the rotary of 2 MixtralAttention, because its forward has a decorator" in caplog.text
+
+
+def test_an_argument_that_only_sdpa_reads(caplog):
+    inputs = padded_batch(lengths=(11, 11)) | {"position_bias": torch.linspace(-3, 3, 484).view(1, 4, 11, 11).sin()}
+    assert_same_logits(patch(tiny_model("qwen3_moe")), tiny_model("qwen3_moe", attention="sdpa"), **inputs)
+    assert "own attention, because it is given position_bias" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -202,15 +234,10 @@ def test_transposed_experts_are_reordered_once(device, patched):
     assert [place[1:] for place in places[0]] == [(1, False)] * 2
 
 
-def test_patching_twice_copying_and_pickling():
-    stock, model = tiny_model("qwen3_moe"), patch(patch(tiny_model("qwen3_moe")))
-    calls, twin = assert_same_logits(model, stock), copy.deepcopy(model)
-    torch.save(model, file := io.BytesIO())
-    for parameter in model.parameters():
-        nn.init.zeros_(parameter)
-    assert assert_same_logits(twin, stock) == calls
-    file.seek(0)
-    assert assert_same_logits(torch.load(file, weights_only=False), stock)["fused_experts"] == 2
+def test_patching_twice_changes_nothing_and_no_other_model():
+    stock, model = tiny_model("qwen3_moe"), patch(tiny_model("qwen3_moe"))
+    calls = assert_same_logits(model, stock)
+    assert assert_same_logits(patch(model), stock) == calls
     assert not assert_same_logits(stock, stock)
 
 

@@ -1,6 +1,7 @@
 """Patched models of each family give stock transformers' logits, through our ops."""
 
 import functools
+import logging
 
 import pytest
 import torch
@@ -51,6 +52,18 @@ def test_related_models_match(family, cache):
     assert {"paged_attention", "flash_attn_prefill", "rms_norm", "rotary_embedding"} <= set(calls)
     if experts_of(model):
         assert calls["fused_experts"] == calls["topk_softmax"] + calls["grouped_topk"] == 2 * len(CHUNKS)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"])
+def test_no_part_is_left_behind(device, family, caplog):
+    model = tiny_model(family, device, torch.float16)
+    with caplog.at_level(logging.INFO, "ex_kernels.transformers"):
+        calls = assert_logits_match(patch(model), tiny_model(family))
+    assert calls == expected_calls(family)
+    lines = [record.getMessage() for record in caplog.records if record.name == "ex_kernels.transformers"]
+    assert sorted(line.partition(" of ")[0] for line in lines) == [
+        f"ex_kernels replaced the {part}" for part in ("attention", "experts", "norm", "rotary", "routing")
+    ]
 
 
 def test_every_known_model_type_is_tested():

@@ -1,7 +1,9 @@
 """Two gloo ranks give one rank's result. One pair of processes runs every case."""
 
+import logging
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -49,13 +51,30 @@ def refusal(action):
     return str(caught.value)
 
 
+def patch_as_documented(model):
+    """A plan that leaves the experts whole draws a warning, which says what to call."""
+    with mock.patch.object(logging.getLogger("ex_kernels.transformers"), "handle") as log:
+        patch(model)
+    asked = any('shard_experts(model, by="width")' in call.args[0].getMessage() for call in log.call_args_list)
+    return shard_experts(model, by="width") if asked else model
+
+
+def interrupted(model):
+    """Memory runs out at the second tensor of the first layer."""
+    copies = iter([torch.Tensor.clone, mock.Mock(side_effect=torch.OutOfMemoryError)])
+    with mock.patch.object(torch.Tensor, "clone", lambda x: next(copies)(x)), pytest.raises(torch.OutOfMemoryError):
+        shard_experts(model)
+    return shard_experts(model)
+
+
 def run_rank(folder):
     dist.init_process_group("gloo")
     results = {(family, by, int4): outcome(shard_experts(whole(family, int4), by)) for family, by, int4 in OURS}
     for family, by in PLANS:
         plan = transformers.distributed.DistributedConfig(tp_size=2, enable_expert_parallel=by == "expert")
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / family, distributed_config=plan)
-        results[family, by] = outcome(patch(model))
+        results[family, by] = outcome(patch_as_documented(model))
+    results["interrupted"] = outcome(interrupted(whole("gpt_oss", False)))
     results["own code"] = outcome(shard_experts(whole("gpt_oss", False)).double())
     model = shard_experts(whole("granitemoe", False))
     actions = (
@@ -102,6 +121,10 @@ def test_transformers_own_plans(ranks, family, by):
 def test_shards_in_a_dtype_that_falls_back(ranks):
     single = outcome(whole("gpt_oss", False))
     torch.testing.assert_close(ranks[1]["own code"]["logits"], single["logits"], atol=5e-5, rtol=0)
+
+
+def test_a_layer_that_fails_to_be_sharded_stays_whole(ranks):
+    assert_shared([rank["interrupted"] for rank in ranks], outcome(whole("gpt_oss", False)))
 
 
 def test_refusals(ranks):

@@ -2,9 +2,9 @@
 
 import copy
 import gc
-import logging
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ import transformers
 
 from ex_kernels.transformers import patch, replay, replayable
 from support import tier
-from support.models import FAMILIES, RELATIVES, padded_batch, tiny_model
+from support.models import CACHE, FAMILIES, RELATIVES, padded_batch, tiny_model
 
 STEPS = 7
 NO_WINDOW = {
@@ -69,17 +69,37 @@ class TapeRecorder:
         return tape.replay, result
 
 
+def decode_as_on_a_gpu(monkeypatch):
+    """There `generate` asks for a compiled step, and later releases run one step ahead of their check for a stop."""
+    criteria = transformers.GenerationMixin._valid_auto_compile_criteria
+
+    def on_any_device(model, inputs, settings):
+        settings = copy.copy(settings)
+        settings.compile_config = transformers.CompileConfig()
+        settings.compile_config._compile_all_devices = True
+        return criteria(model, inputs, settings)
+
+    monkeypatch.setattr(transformers.GenerationMixin, "_valid_auto_compile_criteria", on_any_device)
+    if check := getattr(transformers.generation.utils, "DeferredStopCheck", None):
+        supported, gpu = check.is_supported, torch.device("cuda")
+        monkeypatch.setattr(check, "is_supported", lambda _, *args, **kwargs: supported(gpu, *args, **kwargs))
+        monkeypatch.setattr(transformers.generation.utils, "torch", TorchWithoutEvents())
+
+
+class TorchWithoutEvents:
+    Event = mock.Mock
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
 @pytest.fixture
 def passes(device, monkeypatch):
     """How each decode step ran its Python, if it did: "own" or "compiled". Nothing is really compiled."""
     if device.type == "cpu":
         monkeypatch.setattr(replay, "Recorder", TapeRecorder)
         monkeypatch.setattr(replayable, "check_device", lambda device: None)
-        monkeypatch.setattr(
-            transformers.GenerationMixin,
-            "_valid_auto_compile_criteria",
-            lambda self, inputs, config: inputs["past_key_values"].is_compileable and not config.disable_compile,
-        )
+        decode_as_on_a_gpu(monkeypatch)
     elif tier(device) == "torch":
         pytest.skip("needs compiled kernels")
     passes, run_step = [], replay._run_step
@@ -94,7 +114,7 @@ def passes(device, monkeypatch):
 
 def generate(model, lengths=(11, 4, 9), side="left", **options):
     settings = {"max_new_tokens": STEPS, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    settings |= {} if "past_key_values" in options else {"cache_implementation": "static"}
+    settings |= {} if CACHE in options else {"cache_implementation": "static"}
     return model.generate(**padded_batch(model.device, lengths, side), **settings | options)
 
 
@@ -103,7 +123,7 @@ def assert_replayed(model, passes, lengths=(11, 4, 9)):
     passes.clear()
     result = generate(model, lengths)
     assert passes == ["own", "own"]
-    assert {int(layer.cumulative_length) for layer in result.past_key_values.layers} == {max(lengths) + STEPS - 1}
+    assert {int(layer.cumulative_length) for layer in result[CACHE].layers} == {max(lengths) + STEPS - 1}
     mask = torch.nn.functional.pad(padded_batch(model.device, lengths)["attention_mask"], (0, STEPS), value=1)
     with torch.no_grad():
         answer = model(result.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits
@@ -133,6 +153,24 @@ def test_one_call_after_another(device, matrix_dtype, passes, int4):
     assert_replayed(model, passes, lengths=range(3, 13))
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_stop_token_and_a_second_turn(device, passes, family):
+    model = patch(tiny_model(family, device, usual_dtype(device)))
+    whole = generate(model, (9,)).sequences
+    tokens = whole[0, 9:].tolist()
+    count = max(tokens.index(token) for token in tokens[:-2]) + 1
+    cache = transformers.StaticCache(model.config, 9 + STEPS - 1)
+    stopped = generate(model, (9,), eos_token_id=tokens[count - 1], **{CACHE: cache})
+    assert stopped.sequences[0, 9:].tolist() == tokens[:count]
+    assert stopped[CACHE] is cache
+    assert {int(layer.cumulative_length) for layer in cache.layers} == {9 + count - 1}
+    inputs = {"attention_mask": torch.ones_like(stopped.sequences), CACHE: cache}
+    rest = model.generate(stopped.sequences, max_new_tokens=STEPS - count, do_sample=False, **inputs)
+    assert set(passes) == {"own"}
+    if model.dtype == torch.float32:  # in 16 bits, prefill and a step may break a tie differently
+        assert torch.equal(rest, whole)
+
+
 def test_graphs_share_their_memory(cuda):
     if tier(cuda) == "torch":
         pytest.skip("needs compiled kernels")
@@ -145,9 +183,9 @@ def test_graphs_share_their_memory(cuda):
 
 def test_a_cache_that_is_too_short(device, passes):
     model = patch(tiny_model("qwen3_moe", device, usual_dtype(device)))
-    generate(model, past_key_values=transformers.StaticCache(model.config, 11 + STEPS - 1))
+    generate(model, **{CACHE: transformers.StaticCache(model.config, 11 + STEPS - 1)})
     with pytest.raises(RuntimeError, match="the static cache is full, at 16 tokens"):
-        generate(model, past_key_values=transformers.StaticCache(model.config, 11 + STEPS - 2))
+        generate(model, **{CACHE: transformers.StaticCache(model.config, 11 + STEPS - 2)})
     assert set(passes) == {"own"}
 
 
@@ -166,10 +204,12 @@ CHANGES = {
 
 
 def assert_compiled(model, passes, caplog, reason, **options):
-    with caplog.at_level(logging.INFO, "ex_kernels.transformers"):
+    """One warning gives the reason, however many calls there are. None is due where the caller asks to compile."""
+    for _ in range(2):
         generate(model, **options)
-    assert passes == ["compiled"] * (STEPS - 1)
-    assert reason in caplog.text
+    assert passes == ["compiled"] * (2 * STEPS - 2)
+    lines = [line for line in caplog.messages if "to torch.compile, because" in line]
+    assert [reason in line for line in lines] == ([True] if reason else [])
 
 
 @pytest.mark.parametrize("reason", CHANGES)
@@ -182,13 +222,14 @@ def test_a_changed_model_is_left_to_the_compiler(device, passes, caplog, reason)
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("mixtral", {}, "the mask is not one of ours"),
-        ("gpt_oss", {}, "the mask is not one of ours"),
-        ("qwen3_5_moe_text", {}, "torch.compile"),
-        ("deepseek_v3", {}, ""),
+        ("mixtral", {}, "sliding-window"),
+        ("gpt_oss", {}, "sliding-window"),
+        ("qwen3_5_moe_text", {}, "linear-attention"),
+        ("deepseek_v3", {}, "the attention runs the model's own code"),
+        ("cohere", {}, "the attention runs the model's own code"),
         ("qwen3_moe", {"side": "right"}, "the mask is not one of ours"),
         ("qwen3_moe", {"output_hidden_states": True}, "is given output_hidden_states"),
-        ("qwen3_moe", {"compile_config": transformers.CompileConfig()}, ""),
+        ("qwen3_moe", {"compile_config": transformers.CompileConfig()}, None),
     ],
 )
 def test_other_steps_are_left_to_the_compiler(device, passes, caplog, family, options, reason):

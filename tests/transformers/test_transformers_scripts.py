@@ -56,7 +56,7 @@ def run(folder, monkeypatch, capsys):
 def test_chat_compares_a_padded_batch_with_stock(run):
     output, calls = run("examples/chat.py", "--device=cpu", "--compare", "--max-new-tokens=5", "w7", "w8 w9 w10 w11")
     assert "All 10 tokens equal those of stock transformers." in output
-    assert (calls["fused_experts"], calls["paged_attention"]) == (10, 8)
+    assert (calls["fused_experts"], calls["paged_attention"]) == (10 + 2, 8)  # patch tries each layer once
 
 
 def test_chat_holds_a_conversation(run, device, monkeypatch):
@@ -72,7 +72,7 @@ def test_perplexity(run, tmp_path):
     stock, patched, rounded = map(float, re.findall(r": ([\d.]+)\n", output))
     assert patched == pytest.approx(stock, rel=1e-4)
     assert 1e-4 < abs(rounded / stock - 1) < 0.1
-    assert calls["fused_experts"] == calls["fused_experts_int4"] == 2
+    assert (calls["fused_experts"], calls["fused_experts_int4"]) == (2 + 6, 2)  # 6 are trials
 
 
 @pytest.mark.slow
