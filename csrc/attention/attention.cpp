@@ -1,7 +1,7 @@
 // Picks the kernel for a call, and sizes what the kernels share.
 #include <cmath>
 
-#include "attention/launchers.h"
+#include "attention/common/launchers.h"
 
 namespace ex::attention {
 
@@ -28,8 +28,8 @@ int resident_blocks(const Device& device, int blocks_per_sm, int shared_bytes) {
   return device.sm_count * std::clamp(device.shared_bytes_per_sm / (shared_bytes + reserved), 1, blocks_per_sm);
 }
 
-WorkList allocate_works(const Params& params, int works, int slots, int rows, const Allocate& allocate) {
-  const int64_t partial_rows = int64_t{slots} * rows;
+WorkList allocate_works(const Params& params, int works, int partials, int rows, const Allocate& allocate) {
+  const int64_t partial_rows = int64_t{partials} * rows;
   const int64_t row_bytes = params.head_size * sizeof(float) + sizeof(RowWeight);
   WorkList list{};
   list.works = static_cast<Work*>(allocate(works * sizeof(Work) + partial_rows * row_bytes + sizeof(int)));
@@ -48,7 +48,7 @@ void finish_prefill(const Params& params, const WorkList& list, const Stream& st
 
 void run(const Params& params, const Stream& stream, const Allocate& allocate) {
   if (int64_t{params.max_queries} * params.group.value <= kDecodeRows) return run_decode(params, stream, allocate);
-  if (stream.device.tier == Tier::kSm90) return run_prefill_hopper(params, stream, allocate);
+  if (stream.device.tier == Tier::kSm90) return run_prefill_sm90(params, stream, allocate);
   run_prefill_mma(params, stream, allocate);
 }
 

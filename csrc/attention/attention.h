@@ -6,7 +6,7 @@
 
 #include <functional>
 
-#include "attention/divisor.h"
+#include "core/divisor.h"
 #include "runtime/device.h"
 
 namespace ex::attention {

@@ -1,7 +1,7 @@
-// What every main loop does with its sums: bias, gating or row scale, and the store.
+// What every main loop does with its accumulators: bias, gating or row scale, and the store.
 #pragma once
 
-#include "gemm/gating.cuh"
+#include "activation/gating.cuh"
 #include "gemm/scheduler.cuh"
 
 namespace ex {

@@ -1,6 +1,7 @@
+#include "core/numeric.cuh"
 #include "gemm/gemm.h"
+#include "ptx/arch.cuh"
 #include "runtime/launch.cuh"
-#include "tile/numeric.cuh"
 
 namespace ex {
 namespace {
@@ -17,24 +18,26 @@ __global__ void zero_unowned_rows_kernel(const GemmParams p) {
   }
 }
 
-// A lone short group only streams its weights; split along the depth, the mma.sync kernel has every SM doing that.
-bool uses_wgmma(const GemmParams& p, const Device& device) {
+// A short dense GEMM only streams its weights; split along K, the mma.sync kernel has every SM doing that.
+bool uses_sm90_kernel(const GemmParams& p, const Device& device) {
   if (device.tier != Tier::kSm90) return false;
-  return p.counts ? p.projection.depth_stride == 1 : p.rows > 32;
+  return p.counts ? p.projection.k_stride == 1 : p.rows > 32;
 }
 
 }  // namespace
 
 int64_t partial_sum_count(const GemmParams& p, const Device& device) {
-  return uses_wgmma(p, device) ? 0 : mma_partial_sum_count(p, device);
+  return uses_sm90_kernel(p, device) ? 0 : mma_partial_sum_count(p, device);
 }
 
-bool repays_tile_counter(const GemmParams& p, const Device& device) { return uses_wgmma(p, device) && p.rows >= 2048; }
+bool repays_tile_counter(const GemmParams& p, const Device& device) {
+  return uses_sm90_kernel(p, device) && p.rows >= 2048;
+}
 
 void grouped_gemm(const GemmParams& p, const Stream& stream) {
-  if (!uses_wgmma(p, stream.device)) return mma_gemm(p, stream);
-  if (p.projection.int4) return int4_wgmma_gemm(p, stream);
-  p.counts ? routed_wgmma_gemm(p, stream) : dense_wgmma_gemm(p, stream);
+  if (!uses_sm90_kernel(p, stream.device)) return mma_gemm(p, stream);
+  if (p.projection.int4) return int4_sm90_gemm(p, stream);
+  p.counts ? routed_sm90_gemm(p, stream) : dense_sm90_gemm(p, stream);
 }
 
 void zero_unowned_rows(const GemmParams& params, const Stream& stream) {

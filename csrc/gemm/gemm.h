@@ -4,24 +4,10 @@
 // chunks too; past `columns` they hold products with zero weights.
 #pragma once
 
-#include <limits>
-
+#include "activation/gating.h"
 #include "runtime/device.h"
 
 namespace ex {
-
-// How a gate value g and an up value u become one: act(min(g, limit)) * (clamp(u, -limit, limit) + up_offset).
-struct Gating {
-  enum Kind { kNone, kSilu, kGelu, kGeluTanh } kind = kNone;
-  float alpha = 1.0f;  // kSilu is g * sigmoid(alpha * g)
-  float limit = std::numeric_limits<float>::infinity();
-  float up_offset = 0.0f;
-
-  EX_HOST_DEVICE explicit operator bool() const { return kind != kNone; }
-  EX_HOST_DEVICE bool is_swiglu() const {
-    return kind == kSilu && alpha == 1.0f && up_offset == 0.0f && limit > std::numeric_limits<float>::max();
-  }
-};
 
 // Where each output column's weights (or bias) lie, in elements. A gated product has a gate and an up for each column.
 struct ColumnLayout {
@@ -35,7 +21,7 @@ struct ColumnLayout {
   }
 };
 
-// What turns 4-bit codes into weights. Both arrays are contiguous [groups][depth >> shift][rows].
+// What turns 4-bit codes into weights. Both arrays are contiguous [groups][K >> shift][rows].
 struct Int4Scales {
   const void* scales = nullptr;    // of the activations' dtype
   const uint8_t* zeros = nullptr;  // 8 if there are none
@@ -48,12 +34,12 @@ struct Int4Scales {
 // The weight side of a product.
 struct Projection {
   int columns = 0;
-  int depth = 0;
+  int size_k = 0;
   ColumnLayout weights;
-  int64_t depth_stride = 1;  // if not 1, the weights are [K][N]: never gated, and `columns` is a multiple of 8
-  ColumnLayout bias;         // optional, of the activations' dtype
+  int64_t k_stride = 1;  // if not 1, the weights are [K][N]: never gated, and `columns` is a multiple of 8
+  ColumnLayout bias;     // optional, of the activations' dtype
   Gating gating;
-  Int4Scales int4;  // if set, each 16-bit element of `weights` is four codes, laid out as in tile/int4.cuh
+  Int4Scales int4;  // if set, each 16-bit element of `weights` is four codes, laid out as in formats/int4.cuh
 };
 
 struct GemmParams {
@@ -79,7 +65,7 @@ struct GemmParams {
   float* partial_sums = nullptr;  // partial_sum_count() of them
 };
 
-// A lone group with too few tiles for the GPU is split along its depth, and needs this much scratch.
+// A dense GEMM with too few tiles for the GPU is split along K, and needs this much scratch.
 int64_t partial_sum_count(const GemmParams& params, const Device& device);
 
 // Whether a tile counter is worth a launch of its own to zero it.
@@ -96,8 +82,8 @@ void zero_unowned_rows(const GemmParams& params, const Stream& stream);
 // The kernels between which grouped_gemm chooses.
 int64_t mma_partial_sum_count(const GemmParams& params, const Device& device);
 void mma_gemm(const GemmParams& params, const Stream& stream);
-void routed_wgmma_gemm(GemmParams params, const Stream& stream);        // [N][K] weights
-void dense_wgmma_gemm(const GemmParams& params, const Stream& stream);  // one group, without bias, gating or row tables
-void int4_wgmma_gemm(const GemmParams& params, const Stream& stream);
+void routed_sm90_gemm(GemmParams params, const Stream& stream);        // [N][K] weights
+void dense_sm90_gemm(const GemmParams& params, const Stream& stream);  // one group, without bias, gating or row tables
+void int4_sm90_gemm(const GemmParams& params, const Stream& stream);
 
 }  // namespace ex

@@ -3,8 +3,9 @@
 
 #include <algorithm>
 
+#include "core/numeric.cuh"
 #include "gemm/gemm.h"
-#include "tile/numeric.cuh"
+#include "ptx/arch.cuh"
 
 namespace ex {
 
@@ -49,7 +50,7 @@ struct TileGrid {
   }
 
   // False past the last tile.
-  EX_DEVICE bool find_in_lone_group(unsigned count, unsigned index, GemmTile& tile) const {
+  EX_DEVICE bool find_dense(unsigned count, unsigned index, GemmTile& tile) const {
     if (index >= ceil_div(count, static_cast<unsigned>(max_rows)) * column_tiles) return false;
     tile = tile_of_group(count, index);
     return true;
@@ -61,7 +62,7 @@ class TileWalk {
  public:
   // False past the last tile. Without counts it reads no memory.
   EX_DEVICE bool find(const GemmParams& p, const TileGrid& grid, int index, GemmTile& tile) {
-    if (!p.counts) return grid.find_in_lone_group(p.rows, index, tile);
+    if (!p.counts) return grid.find_dense(p.rows, index, tile);
     const int row_tile = static_cast<unsigned>(index) / grid.column_tiles;
     unsigned reached;
     while ((reached = __ballot_sync(kAllLanes, row_tile < tile_end_)) == 0) {

@@ -9,11 +9,11 @@ namespace {
 bool repays_sorting(const LayerParams& p, const Device& device) {
   if (!p.down.int4 || device.tier != Tier::kSm90) return false;
   const int64_t columns = int64_t{std::min(p.slots(), p.experts)} * p.down.columns;
-  return columns >= 192 * device.sm_count && columns * p.down.depth * 3 / 2 >= 96 << 20;
+  return columns >= 192 * device.sm_count && columns * p.down.size_k * 3 / 2 >= 96 << 20;
 }
 
-bool streams_weights(const LayerParams& p, const Device& device) {
-  return p.tokens <= kMaxStreamedTokens && p.slots() <= kMaxStreamedSlots && !repays_sorting(p, device);
+bool decodes(const LayerParams& p, const Device& device) {
+  return p.tokens <= kMaxDecodeTokens && p.slots() <= kMaxDecodeSlots && !repays_sorting(p, device);
 }
 
 struct Scratch {
@@ -29,8 +29,8 @@ struct Scratch {
       bytes += round_up(count * static_cast<int64_t>(sizeof(*pointer)), 256);
     };
     const int64_t slots = p.slots();
-    take(inner, slots * p.down.depth);
-    if (streams_weights(p, device)) return;
+    take(inner, slots * p.down.size_k);
+    if (decodes(p, device)) return;
     take(outputs, slots * p.out_stride);
     take(ids, p.ids ? 0 : slots);
     take(weights, p.ids ? 0 : slots);
@@ -59,14 +59,14 @@ void sort_by_expert(const LayerParams& p, const Scratch& scratch, const Stream& 
 }
 
 void multiply_gate_and_up(const LayerParams& p, const Scratch& scratch, const Stream& stream) {
-  GemmParams gemm{p.dtype,         p.gate_up,   p.experts,       p.slots(),
-                  {scratch.sizes}, p.hidden,    p.hidden_stride, scratch.sorted_tokens,
-                  scratch.inner,   p.down.depth};
+  GemmParams gemm{p.dtype,         p.gate_up,    p.experts,       p.slots(),
+                  {scratch.sizes}, p.hidden,     p.hidden_stride, scratch.sorted_tokens,
+                  scratch.inner,   p.down.size_k};
   gemm.tile_counter = &scratch.tile_counters->x;
   if (repays_copying_rows(gemm, stream.device)) {
     // `outputs` has the same shape, and is free until the second GEMM.
-    copy_sorted_rows({p.dtype, p.hidden, p.hidden_stride, scratch.outputs, p.slots(), p.out_stride},
-                     scratch.sorted_slots, p.topk, stream);
+    expand_rows({p.dtype, p.hidden, p.hidden_stride, scratch.outputs, p.slots(), p.out_stride}, {scratch.sorted_slots},
+                p.topk, UnusedRows::kLeftAlone, stream);
     gemm.x = scratch.outputs;
     gemm.x_stride = p.out_stride;
     gemm.source_rows = nullptr;
@@ -80,13 +80,13 @@ int64_t layer_scratch_bytes(const LayerParams& p, const Device& device) { return
 
 void expert_layer(const LayerParams& p, void* memory, const Stream& stream) {
   const Scratch scratch(p, stream.device, memory);
-  if (streams_weights(p, stream.device)) {
-    return (p.down.int4 ? stream_int4_expert_layer : stream_expert_layer)(p, scratch.inner, stream);
+  if (decodes(p, stream.device)) {
+    return (p.down.int4 ? decode_int4_expert_layer : decode_expert_layer)(p, scratch.inner, stream);
   }
   sort_by_expert(p, scratch, stream);
   multiply_gate_and_up(p, scratch, stream);
   const IndexView sizes{scratch.sizes}, sorted_slots{scratch.sorted_slots};
-  grouped_gemm({p.dtype, p.down, p.experts, p.slots(), sizes, scratch.inner, p.down.depth, nullptr, scratch.outputs,
+  grouped_gemm({p.dtype, p.down, p.experts, p.slots(), sizes, scratch.inner, p.down.size_k, nullptr, scratch.outputs,
                 p.out_stride, sorted_slots, scratch.sorted_weights, /*weights_ready=*/true, &scratch.tile_counters->y},
                stream);
   combine_rows({p.dtype, scratch.outputs, p.out_stride, p.out, p.tokens, p.out_stride},

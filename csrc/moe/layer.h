@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/gemm.h"
-#include "moe/routing.h"
+#include "moe/routing/routing.h"
 
 namespace ex {
 
@@ -18,7 +18,7 @@ struct LayerParams {
   const void* hidden;
   int64_t hidden_stride;
   Projection gate_up;
-  Projection down;  // its depth is gate_up's columns, rounded up to 8
+  Projection down;  // its K is gate_up's columns, rounded up to 8
   void* out;
   int64_t out_stride;  // down's columns, rounded up to 8
 
@@ -29,14 +29,14 @@ int64_t layer_scratch_bytes(const LayerParams& params, const Device& device);
 void expert_layer(const LayerParams& params, void* scratch, const Stream& stream);
 
 // A few tokens ride on the narrow side of the matrix instruction, and the weights stream past without a sort.
-constexpr int kMaxStreamedTokens = 8;
-constexpr int kMaxStreamedSlots = 128;
+constexpr int kMaxDecodeTokens = 8;
+constexpr int kMaxDecodeSlots = 128;
 
-// `inner` has a row of down.depth elements for each slot.
-void stream_expert_layer(const LayerParams& params, void* inner, const Stream& stream);
-void stream_int4_expert_layer(const LayerParams& params, void* inner, const Stream& stream);
+// `inner` has a row of down.size_k elements for each slot.
+void decode_expert_layer(const LayerParams& params, void* inner, const Stream& stream);
+void decode_int4_expert_layer(const LayerParams& params, void* inner, const Stream& stream);
 
-// The same for one group of at most kMaxStreamedTokens rows and [N][K] weights.
-void stream_linear(const GemmParams& params, const Stream& stream);
+// The same for one group of at most kMaxDecodeTokens rows and [N][K] weights.
+void gemv(const GemmParams& params, const Stream& stream);
 
 }  // namespace ex

@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "gemm/gating.cuh"
+#include "activation/gating.cuh"
+#include "core/vector.cuh"
 #include "moe/rows.h"
 #include "ptx/memory.cuh"
 #include "runtime/launch.cuh"
@@ -16,26 +17,15 @@ EX_DEVICE const T* input(const RowMap& map, int64_t row, int64_t column) {
 }
 
 // Each of these computes one vector of the output.
-struct Expand {
-  IndexView sorted_slots;
-  int topk;
-
-  template <typename T, int kSize>
-  EX_DEVICE void operator()(const RowMap& map, int64_t row, int64_t column, Vector<T, kSize>& result) const {
-    const int slot = sorted_slots.in_range(row, map.out_rows);
-    result = slot < 0 ? Vector<T, kSize>{} : Vector<T, kSize>::load(input<T>(map, slot / topk, column));
-  }
-};
-
 struct Gate {
   Gating gating;
 
   template <typename T, int kSize>
   EX_DEVICE void operator()(const RowMap& map, int64_t row, int64_t column, Vector<T, kSize>& result) const {
-    const auto gate = Vector<T, kSize>::load(input<T>(map, row, column));
-    const auto up = Vector<T, kSize>::load(input<T>(map, row, map.width + column));
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) result.set(i, apply_gating(gating, gate.get(i), up.get(i)));
+    Vector<T, kSize> gate, up;
+    gate.load(input<T>(map, row, column));
+    up.load(input<T>(map, row, map.width + column));
+    result.fill([&](int i) { return apply_gating(gating, gate[i], up[i]); });
   }
 };
 
@@ -58,17 +48,16 @@ struct Combine {
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) rows[j] = first + j < how.topk ? row_of(slot + j, map.out_rows * how.topk) : -1;
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) values[j] = Vector<T, kSize>::load(input<T>(map, max(rows[j], 0), column));
+      for (int j = 0; j < kBatch; ++j) values[j].load(input<T>(map, max(rows[j], 0), column));
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         if (rows[j] < 0) continue;
         const float weight = how.weights ? load_float(how.weights, slot + j) : 1.0f;
 #pragma unroll
-        for (int i = 0; i < kSize; ++i) sums[i] += weight * values[j].get(i);
+        for (int i = 0; i < kSize; ++i) sums[i] += weight * values[j][i];
       }
     }
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) result.set(i, sums[i]);
+    result.fill([&](int i) { return sums[i]; });
   }
 };
 
@@ -82,50 +71,63 @@ __global__ void __launch_bounds__(kThreads, 2) map_rows_kernel(const RowMap map,
   result.store(static_cast<T*>(map.out) + index * kSize);
 }
 
+template <typename T>
+bool has_whole_vectors(const RowMap& map) {
+  return map.width % kVectorSize<T> == 0 && map.in_stride % kVectorSize<T> == 0 &&
+         reinterpret_cast<uintptr_t>(map.in) % 16 == 0;
+}
+
 template <typename Compute>
 void map_rows(const RowMap& map, const Compute& compute, const Stream& stream) {
   dispatch_float(map.dtype, [&](auto zero) {
     using T = decltype(zero);
-    constexpr int kWide = Vector<T>::size;
-    const bool wide =
-        map.width % kWide == 0 && map.in_stride % kWide == 0 && reinterpret_cast<uintptr_t>(map.in) % 16 == 0;
+    constexpr int kWide = kVectorSize<T>;
+    const bool wide = has_whole_vectors<T>(map);
     const dim3 grid(ceil_div(map.out_rows * map.width / (wide ? kWide : 1), kThreads));
     launch(wide ? map_rows_kernel<T, kWide, Compute> : map_rows_kernel<T, 1, Compute>, {grid, dim3(kThreads)}, stream,
            map, compute);
   });
 }
 
-// A warp for each row.
+// A warp for each row, which moves in Pieces: 16 bytes where the layout allows it, and else one element.
+template <typename Piece>
 __global__ void __launch_bounds__(kThreads)
-    copy_sorted_rows_kernel(const RowMap map, const int* sorted_slots, const int topk) {
+    expand_rows_kernel(const RowMap map, const IndexView sorted_slots, const int topk, const UnusedRows unused) {
   ptx::begin_kernel();
   const int64_t row = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
-  const int slot = row < map.out_rows ? sorted_slots[row] : -1;
-  if (slot < 0) return;
-  const uint16_t* source = input<uint16_t>(map, slot / topk, 0);
-  uint16_t* target = static_cast<uint16_t*>(map.out) + row * map.width;
-  constexpr int kBatch = 4, kStride = 32 * 8;  // loads in flight, and the values between them
-  for (int64_t first = lane_index() * 8; first < map.width; first += kBatch * kStride) {
-    uint4 chunks[kBatch];
+  if (row >= map.out_rows) return;
+  const int slot = sorted_slots.in_range(row, map.out_rows);
+  if (slot < 0 && unused == UnusedRows::kLeftAlone) return;
+  const Piece* source = input<Piece>(map, slot / topk, 0);
+  Piece* target = static_cast<Piece*>(map.out) + row * map.width;
+  constexpr int kBatch = 4;  // loads in flight
+  for (int64_t first = lane_index(); first < map.width; first += kBatch * 32) {
+    Piece pieces[kBatch] = {};
 #pragma unroll
-    for (int64_t i = 0, at = first; i < kBatch; ++i, at += kStride) {
-      chunks[i] = ptx::load_streaming(source + at, at < map.width);
+    for (int i = 0; i < kBatch; ++i) {
+      if (slot >= 0 && first + 32 * i < map.width) pieces[i] = source[first + 32 * i];
     }
 #pragma unroll
-    for (int64_t i = 0, at = first; i < kBatch; ++i, at += kStride)
-      ptx::store_global(target + at, chunks[i], at < map.width);
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + 32 * i < map.width) __stwb(target + first + 32 * i, pieces[i]);
+    }
   }
 }
 
 }  // namespace
 
-void copy_sorted_rows(const RowMap& map, const int* sorted_slots, int topk, const Stream& stream) {
-  launch(copy_sorted_rows_kernel, {dim3(ceil_div(map.out_rows, kThreads / 32)), dim3(kThreads)}, stream, map,
-         sorted_slots, topk);
-}
-
-void expand_rows(const RowMap& map, IndexView sorted_slots, int topk, const Stream& stream) {
-  map_rows(map, Expand{sorted_slots, topk}, stream);
+void expand_rows(RowMap map, IndexView sorted_slots, int topk, UnusedRows unused, const Stream& stream) {
+  dispatch_float(map.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    auto* kernel = expand_rows_kernel<std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+    if (has_whole_vectors<T>(map)) {
+      kernel = expand_rows_kernel<uint4>;
+      map.width /= kVectorSize<T>;
+      map.in_stride /= kVectorSize<T>;
+    }
+    launch(kernel, {dim3(ceil_div(map.out_rows, kThreads / 32)), dim3(kThreads)}, stream, map, sorted_slots, topk,
+           unused);
+  });
 }
 
 void gate_rows(const RowMap& map, const Gating& gating, const Stream& stream) { map_rows(map, Gate{gating}, stream); }

@@ -1,7 +1,8 @@
 // The steps of the expert layer that only move or mix rows. Rows are dense; outputs are contiguous.
 #pragma once
 
-#include "gemm/gemm.h"
+#include "activation/gating.h"
+#include "runtime/device.h"
 
 namespace ex {
 
@@ -14,11 +15,11 @@ struct RowMap {
   int64_t width;  // of the output
 };
 
-// Row p is in[sorted_slots[p] / topk], or zero for a slot out of range.
-void expand_rows(const RowMap& map, IndexView sorted_slots, int topk, const Stream& stream);
+// Under expert parallelism most sorted rows are unused, and leaving them alone costs next to nothing.
+enum class UnusedRows { kZeroed, kLeftAlone };
 
-// The same for aligned 16-bit rows, but a row with a negative slot is left alone and costs next to nothing.
-void copy_sorted_rows(const RowMap& map, const int* sorted_slots, int topk, const Stream& stream);
+// Row p is in[sorted_slots[p] / topk]. It is unused if its slot is out of range.
+void expand_rows(RowMap map, IndexView sorted_slots, int topk, UnusedRows unused, const Stream& stream);
 
 // Each input row is `width` gate values, then as many up values.
 void gate_rows(const RowMap& map, const Gating& gating, const Stream& stream);

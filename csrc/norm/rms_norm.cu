@@ -1,11 +1,12 @@
 // RMS norm, with or without a residual. A block's x index runs along a row and its y index over rows.
 //
-// Thread t of n owns the row's 16-byte chunks t, t + n, and so on. Both kernels sum them in that order and n depends
+// Thread t of n owns the row's 16-byte vectors t, t + n, and so on. Both kernels sum them in that order and n depends
 // on the width and types alone, so a row has the same bits in any batch and any layout.
 #include <algorithm>
 
-#include "norm/chunk.cuh"
-#include "norm/norm.h"
+#include "core/vector.cuh"
+#include "norm/rms_norm.h"
+#include "ptx/arch.cuh"
 #include "runtime/launch.cuh"
 
 namespace ex {
@@ -13,14 +14,14 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kBlockThreads = 128;  // narrower rows share a block
-constexpr int kWideRowChunks = 256;
+constexpr int kWideRowVectors = 256;
 
 struct NoResidual {};
 
 template <typename S, int kSize>
-EX_DEVICE float add_squares(float sum, const Chunk<S, kSize>& chunk) {
+EX_DEVICE float add_squares(float sum, const Vector<S, kSize>& vector) {
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) sum = fmaf(chunk[i], chunk[i], sum);
+  for (int i = 0; i < kSize; ++i) sum = fmaf(vector[i], vector[i], sum);
   return sum;
 }
 
@@ -28,7 +29,7 @@ EX_DEVICE float add_squares(float sum, const Chunk<S, kSize>& chunk) {
 template <typename T, typename R>
 struct Row {
   static constexpr bool kAdds = !std::is_same_v<R, NoResidual>;
-  static constexpr int kSize = Vector<T>::size;
+  static constexpr int kSize = kVectorSize<T>;
   using Input = std::conditional_t<kAdds, R, T>;
 
   const T* x;
@@ -68,19 +69,19 @@ EX_DEVICE float inverse_rms(float sum, const RmsNormParams& p) {
 
 // Aligned rows that fit in registers: all loads are in flight together, and each byte moves once. W is the weight's
 // type.
-template <typename T, typename R, typename W, int kChunks>
+template <typename T, typename R, typename W, int kVectors>
 __global__ void __launch_bounds__(kMaxThreads) rms_norm_in_registers(const RmsNormParams p) {
   using Own = Row<T, R>;
   constexpr int kSize = Own::kSize;
   const Own row(p);
-  const auto column = [](int chunk) -> int { return (chunk * blockDim.x + threadIdx.x) * kSize; };
+  const auto column = [](int vector) -> int { return (vector * blockDim.x + threadIdx.x) * kSize; };
   ptx::begin_kernel();
 
-  Chunk<typename Own::Input, kSize> input[kChunks];
-  Chunk<T, kSize> x[kChunks];
-  Chunk<W, kSize> weight[kChunks];
+  Vector<typename Own::Input, kSize> input[kVectors];
+  Vector<T, kSize> x[kVectors];
+  Vector<W, kSize> weight[kVectors];
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kVectors; ++c) {
     if (column(c) < row.width) {
       input[c].load(row.input + column(c));
       if constexpr (Own::kAdds) x[c].load(row.x + column(c));
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kMaxThreads) rms_norm_in_registers(const RmsNo
   }
   float sum = 0;
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kVectors; ++c) {
     if constexpr (Own::kAdds) {
       input[c].fill([&](int i) { return input[c][i] + x[c][i]; });
       if (column(c) < row.width) input[c].store(row.input + column(c));
@@ -98,27 +99,27 @@ __global__ void __launch_bounds__(kMaxThreads) rms_norm_in_registers(const RmsNo
   }
   const float scale = inverse_rms(sum, p);
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kVectors; ++c) {
     x[c].fill([&](int i) { return input[c][i] * scale * weight[c][i]; });
     if (column(c) < row.width) x[c].store(row.out + column(c));
   }
 }
 
 template <int kSize, typename S>
-EX_DEVICE Chunk<S, kSize> read_chunk(const S* row, const NormRows& layout, int column, int width) {
-  Chunk<S, kSize> chunk;
+EX_DEVICE Vector<S, kSize> read_vector(const S* row, const NormRows& layout, int column, int width) {
+  Vector<S, kSize> vector;
   if (layout.aligned && column + kSize <= width) {
-    chunk.load(row + column);
+    vector.load(row + column);
   } else {
-    chunk.gather(row + column * layout.column_stride, layout.column_stride, width - column);
+    vector.gather(row + column * layout.column_stride, layout.column_stride, width - column);
   }
-  return chunk;
+  return vector;
 }
 
 template <int kSize, typename S>
-EX_DEVICE void write_chunk(const Chunk<S, kSize>& chunk, S* row, const NormRows& layout, int column, int width) {
-  if (layout.aligned && column + kSize <= width) return chunk.store(row + column);
-  chunk.scatter(row + column * layout.column_stride, layout.column_stride, width - column);
+EX_DEVICE void write_vector(const Vector<S, kSize>& vector, S* row, const NormRows& layout, int column, int width) {
+  if (layout.aligned && column + kSize <= width) return vector.store(row + column);
+  vector.scatter(row + column * layout.column_stride, layout.column_stride, width - column);
 }
 
 // Any width, layout and type of weight. The second pass finds the row in the cache.
@@ -133,51 +134,51 @@ __global__ void __launch_bounds__(kMaxThreads, 1) rms_norm_in_two_passes(const R
 
   float sum = 0;
   for (int column = first; column < row.width; column += step) {
-    auto input = read_chunk<kSize>(row.input, input_layout, column, row.width);
+    auto input = read_vector<kSize>(row.input, input_layout, column, row.width);
     if constexpr (Own::kAdds) {
-      const auto x = read_chunk<kSize>(row.x, p.x, column, row.width);
+      const auto x = read_vector<kSize>(row.x, p.x, column, row.width);
       input.fill([&](int i) { return input[i] + x[i]; });
-      write_chunk(input, row.input, input_layout, column, row.width);
+      write_vector(input, row.input, input_layout, column, row.width);
     }
     sum = add_squares(sum, input);
   }
   const float scale = inverse_rms(sum, p);
   for (int column = first; column < row.width; column += step) {
-    const auto input = read_chunk<kSize>(row.input, input_layout, column, row.width);
-    Chunk<T, kSize> out;
+    const auto input = read_vector<kSize>(row.input, input_layout, column, row.width);
+    Vector<T, kSize> out;
     const auto weigh = [&](auto zero) {
-      const auto weight = read_chunk<kSize>(static_cast<decltype(zero)*>(p.weight.data), p.weight, column, row.width);
+      const auto weight = read_vector<kSize>(static_cast<decltype(zero)*>(p.weight.data), p.weight, column, row.width);
       out.fill([&](int i) { return input[i] * scale * weight[i]; });
     };
     if (p.weight.dtype == DType::kFloat16) weigh(__half{});
     if (p.weight.dtype == DType::kBFloat16) weigh(__nv_bfloat16{});
     if (p.weight.dtype == DType::kFloat32) weigh(float{});
-    write_chunk(out, row.out, p.out, column, row.width);
+    write_vector(out, row.out, p.out, column, row.width);
   }
 }
 
-template <typename T, typename R, typename W, int kChunks>
-void launch_chunked(const RmsNormParams& p, DType w_dtype, const Stream& stream) {
-  const int needed = ceil_div(p.width, Vector<T>::size * kChunks);
+template <typename T, typename R, typename W, int kVectors>
+void launch_vectors(const RmsNormParams& p, DType w_dtype, const Stream& stream) {
+  const int needed = ceil_div(p.width, kVectorSize<T> * kVectors);
   int threads = 1;
   while (threads < std::min(needed, 32)) threads *= 2;
   threads = std::min(round_up(needed, threads), kMaxThreads);
   const int rows = std::max(1, kBlockThreads / threads);
   const bool aligned = p.x.aligned && p.out.aligned && p.residual.aligned && p.weight.aligned;
   const bool in_registers =
-      p.weight.dtype == w_dtype && aligned && p.width % Vector<T>::size == 0 && needed <= kMaxThreads;
-  launch(in_registers ? rms_norm_in_registers<T, R, W, kChunks> : rms_norm_in_two_passes<T, R>,
+      p.weight.dtype == w_dtype && aligned && p.width % kVectorSize<T> == 0 && needed <= kMaxThreads;
+  launch(in_registers ? rms_norm_in_registers<T, R, W, kVectors> : rms_norm_in_two_passes<T, R>,
          {dim3(ceil_div(p.rows, rows)), dim3(threads, rows)}, stream, p);
 }
 
 template <typename T, typename R>
 void launch_typed(const RmsNormParams& p, const Stream& stream) {
-  if (p.weight.dtype != p.x.dtype) return launch_chunked<T, R, float, 2>(p, DType::kFloat32, stream);
+  if (p.weight.dtype != p.x.dtype) return launch_vectors<T, R, float, 2>(p, DType::kFloat32, stream);
   // Few blocks of a wide row fit an SM. With no residual to load too, each thread needs more bytes in flight.
   if constexpr (!Row<T, R>::kAdds) {
-    if (p.width > kWideRowChunks * Vector<T>::size) return launch_chunked<T, R, T, 4>(p, p.x.dtype, stream);
+    if (p.width > kWideRowVectors * kVectorSize<T>) return launch_vectors<T, R, T, 4>(p, p.x.dtype, stream);
   }
-  launch_chunked<T, R, T, 2>(p, p.x.dtype, stream);
+  launch_vectors<T, R, T, 2>(p, p.x.dtype, stream);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Which tier a compiler pass is for, and the instructions that order kernels and warps.
 #pragma once
 
-#include "runtime/views.h"
+#include "core/lanes.cuh"
 
 // 0 in the host pass.
 #if !defined(__CUDA_ARCH__)
@@ -18,15 +18,8 @@
 
 namespace ex {
 
-constexpr unsigned kAllLanes = 0xffffffffu;
-
 // Whether this pass compiles the body of a kernel written for `tier`. Hopper also runs the sm80 kernels.
 EX_HOST_DEVICE constexpr bool builds_tier(int tier) { return EX_TIER == tier || (tier == 80 && EX_TIER == 90); }
-
-EX_DEVICE int lane_index() { return threadIdx.x % 32; }
-
-// The shuffle tells the compiler that the value is the same across the warp.
-EX_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 namespace ptx {
 

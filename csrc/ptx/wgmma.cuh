@@ -1,7 +1,7 @@
-// Hopper's warpgroup matrix instruction, 64 x N x 16 with fp32 sums, for each multiple of 8 up to 256 as N.
+// Hopper's warpgroup matrix instruction, 64 x N x 16 with fp32 accumulators, for each multiple of 8 up to 256 as N.
 //
-// Warp w of the group holds rows 16w to 16w+15. Sum i of a lane is at row lane/4 + 8*(i/2%2) and column
-// 8*(i/4) + 2*(lane%4) + i%2: each run of 8 sums is laid out like the 16x16 step of tile/mma.cuh.
+// Warp w of the group holds rows 16w to 16w+15. Accumulator i of a lane is at row lane/4 + 8*(i/2%2) and column
+// 8*(i/4) + 2*(lane%4) + i%2: each run of 8 accumulators is laid out like the 16x16 step of tile/mma.cuh.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -32,61 +32,61 @@ EX_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Stops the compiler from moving uses of the sums across a wait.
+// Stops the compiler from moving uses of the accumulators across a wait.
 template <int kCount>
-EX_DEVICE void pin_sums(float* sums) {
+EX_DEVICE void pin_accumulators(float* acc) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
-// d = a * b, plus d if `accumulate`; `d` points to N/2 sums.
+// d = a * b, plus d if `accumulate`; `d` points to N/2 accumulators.
 template <int N>
 struct Wgmma;
 
-// Inline assembly wants each operand spelled out, so macros list the sums and number the operands behind them.
+// Inline assembly wants each operand spelled out, so macros list the accumulators and number the operands behind them.
 // clang-format off
-#define EX_SUMS_8(FIRST, NEXT) FIRST(0) NEXT(1) NEXT(2) NEXT(3)
-#define EX_SUMS_16(FIRST, NEXT) EX_SUMS_8(FIRST, NEXT) NEXT(4) NEXT(5) NEXT(6) NEXT(7)
-#define EX_SUMS_24(FIRST, NEXT) EX_SUMS_16(FIRST, NEXT) NEXT(8) NEXT(9) NEXT(10) NEXT(11)
-#define EX_SUMS_32(FIRST, NEXT) EX_SUMS_24(FIRST, NEXT) NEXT(12) NEXT(13) NEXT(14) NEXT(15)
-#define EX_SUMS_40(FIRST, NEXT) EX_SUMS_32(FIRST, NEXT) NEXT(16) NEXT(17) NEXT(18) NEXT(19)
-#define EX_SUMS_48(FIRST, NEXT) EX_SUMS_40(FIRST, NEXT) NEXT(20) NEXT(21) NEXT(22) NEXT(23)
-#define EX_SUMS_56(FIRST, NEXT) EX_SUMS_48(FIRST, NEXT) NEXT(24) NEXT(25) NEXT(26) NEXT(27)
-#define EX_SUMS_64(FIRST, NEXT) EX_SUMS_56(FIRST, NEXT) NEXT(28) NEXT(29) NEXT(30) NEXT(31)
-#define EX_SUMS_72(FIRST, NEXT) EX_SUMS_64(FIRST, NEXT) NEXT(32) NEXT(33) NEXT(34) NEXT(35)
-#define EX_SUMS_80(FIRST, NEXT) EX_SUMS_72(FIRST, NEXT) NEXT(36) NEXT(37) NEXT(38) NEXT(39)
-#define EX_SUMS_88(FIRST, NEXT) EX_SUMS_80(FIRST, NEXT) NEXT(40) NEXT(41) NEXT(42) NEXT(43)
-#define EX_SUMS_96(FIRST, NEXT) EX_SUMS_88(FIRST, NEXT) NEXT(44) NEXT(45) NEXT(46) NEXT(47)
-#define EX_SUMS_104(FIRST, NEXT) EX_SUMS_96(FIRST, NEXT) NEXT(48) NEXT(49) NEXT(50) NEXT(51)
-#define EX_SUMS_112(FIRST, NEXT) EX_SUMS_104(FIRST, NEXT) NEXT(52) NEXT(53) NEXT(54) NEXT(55)
-#define EX_SUMS_120(FIRST, NEXT) EX_SUMS_112(FIRST, NEXT) NEXT(56) NEXT(57) NEXT(58) NEXT(59)
-#define EX_SUMS_128(FIRST, NEXT) EX_SUMS_120(FIRST, NEXT) NEXT(60) NEXT(61) NEXT(62) NEXT(63)
-#define EX_SUMS_136(FIRST, NEXT) EX_SUMS_128(FIRST, NEXT) NEXT(64) NEXT(65) NEXT(66) NEXT(67)
-#define EX_SUMS_144(FIRST, NEXT) EX_SUMS_136(FIRST, NEXT) NEXT(68) NEXT(69) NEXT(70) NEXT(71)
-#define EX_SUMS_152(FIRST, NEXT) EX_SUMS_144(FIRST, NEXT) NEXT(72) NEXT(73) NEXT(74) NEXT(75)
-#define EX_SUMS_160(FIRST, NEXT) EX_SUMS_152(FIRST, NEXT) NEXT(76) NEXT(77) NEXT(78) NEXT(79)
-#define EX_SUMS_168(FIRST, NEXT) EX_SUMS_160(FIRST, NEXT) NEXT(80) NEXT(81) NEXT(82) NEXT(83)
-#define EX_SUMS_176(FIRST, NEXT) EX_SUMS_168(FIRST, NEXT) NEXT(84) NEXT(85) NEXT(86) NEXT(87)
-#define EX_SUMS_184(FIRST, NEXT) EX_SUMS_176(FIRST, NEXT) NEXT(88) NEXT(89) NEXT(90) NEXT(91)
-#define EX_SUMS_192(FIRST, NEXT) EX_SUMS_184(FIRST, NEXT) NEXT(92) NEXT(93) NEXT(94) NEXT(95)
-#define EX_SUMS_200(FIRST, NEXT) EX_SUMS_192(FIRST, NEXT) NEXT(96) NEXT(97) NEXT(98) NEXT(99)
-#define EX_SUMS_208(FIRST, NEXT) EX_SUMS_200(FIRST, NEXT) NEXT(100) NEXT(101) NEXT(102) NEXT(103)
-#define EX_SUMS_216(FIRST, NEXT) EX_SUMS_208(FIRST, NEXT) NEXT(104) NEXT(105) NEXT(106) NEXT(107)
-#define EX_SUMS_224(FIRST, NEXT) EX_SUMS_216(FIRST, NEXT) NEXT(108) NEXT(109) NEXT(110) NEXT(111)
-#define EX_SUMS_232(FIRST, NEXT) EX_SUMS_224(FIRST, NEXT) NEXT(112) NEXT(113) NEXT(114) NEXT(115)
-#define EX_SUMS_240(FIRST, NEXT) EX_SUMS_232(FIRST, NEXT) NEXT(116) NEXT(117) NEXT(118) NEXT(119)
-#define EX_SUMS_248(FIRST, NEXT) EX_SUMS_240(FIRST, NEXT) NEXT(120) NEXT(121) NEXT(122) NEXT(123)
-#define EX_SUMS_256(FIRST, NEXT) EX_SUMS_248(FIRST, NEXT) NEXT(124) NEXT(125) NEXT(126) NEXT(127)
+#define EX_ACC_8(FIRST, NEXT) FIRST(0) NEXT(1) NEXT(2) NEXT(3)
+#define EX_ACC_16(FIRST, NEXT) EX_ACC_8(FIRST, NEXT) NEXT(4) NEXT(5) NEXT(6) NEXT(7)
+#define EX_ACC_24(FIRST, NEXT) EX_ACC_16(FIRST, NEXT) NEXT(8) NEXT(9) NEXT(10) NEXT(11)
+#define EX_ACC_32(FIRST, NEXT) EX_ACC_24(FIRST, NEXT) NEXT(12) NEXT(13) NEXT(14) NEXT(15)
+#define EX_ACC_40(FIRST, NEXT) EX_ACC_32(FIRST, NEXT) NEXT(16) NEXT(17) NEXT(18) NEXT(19)
+#define EX_ACC_48(FIRST, NEXT) EX_ACC_40(FIRST, NEXT) NEXT(20) NEXT(21) NEXT(22) NEXT(23)
+#define EX_ACC_56(FIRST, NEXT) EX_ACC_48(FIRST, NEXT) NEXT(24) NEXT(25) NEXT(26) NEXT(27)
+#define EX_ACC_64(FIRST, NEXT) EX_ACC_56(FIRST, NEXT) NEXT(28) NEXT(29) NEXT(30) NEXT(31)
+#define EX_ACC_72(FIRST, NEXT) EX_ACC_64(FIRST, NEXT) NEXT(32) NEXT(33) NEXT(34) NEXT(35)
+#define EX_ACC_80(FIRST, NEXT) EX_ACC_72(FIRST, NEXT) NEXT(36) NEXT(37) NEXT(38) NEXT(39)
+#define EX_ACC_88(FIRST, NEXT) EX_ACC_80(FIRST, NEXT) NEXT(40) NEXT(41) NEXT(42) NEXT(43)
+#define EX_ACC_96(FIRST, NEXT) EX_ACC_88(FIRST, NEXT) NEXT(44) NEXT(45) NEXT(46) NEXT(47)
+#define EX_ACC_104(FIRST, NEXT) EX_ACC_96(FIRST, NEXT) NEXT(48) NEXT(49) NEXT(50) NEXT(51)
+#define EX_ACC_112(FIRST, NEXT) EX_ACC_104(FIRST, NEXT) NEXT(52) NEXT(53) NEXT(54) NEXT(55)
+#define EX_ACC_120(FIRST, NEXT) EX_ACC_112(FIRST, NEXT) NEXT(56) NEXT(57) NEXT(58) NEXT(59)
+#define EX_ACC_128(FIRST, NEXT) EX_ACC_120(FIRST, NEXT) NEXT(60) NEXT(61) NEXT(62) NEXT(63)
+#define EX_ACC_136(FIRST, NEXT) EX_ACC_128(FIRST, NEXT) NEXT(64) NEXT(65) NEXT(66) NEXT(67)
+#define EX_ACC_144(FIRST, NEXT) EX_ACC_136(FIRST, NEXT) NEXT(68) NEXT(69) NEXT(70) NEXT(71)
+#define EX_ACC_152(FIRST, NEXT) EX_ACC_144(FIRST, NEXT) NEXT(72) NEXT(73) NEXT(74) NEXT(75)
+#define EX_ACC_160(FIRST, NEXT) EX_ACC_152(FIRST, NEXT) NEXT(76) NEXT(77) NEXT(78) NEXT(79)
+#define EX_ACC_168(FIRST, NEXT) EX_ACC_160(FIRST, NEXT) NEXT(80) NEXT(81) NEXT(82) NEXT(83)
+#define EX_ACC_176(FIRST, NEXT) EX_ACC_168(FIRST, NEXT) NEXT(84) NEXT(85) NEXT(86) NEXT(87)
+#define EX_ACC_184(FIRST, NEXT) EX_ACC_176(FIRST, NEXT) NEXT(88) NEXT(89) NEXT(90) NEXT(91)
+#define EX_ACC_192(FIRST, NEXT) EX_ACC_184(FIRST, NEXT) NEXT(92) NEXT(93) NEXT(94) NEXT(95)
+#define EX_ACC_200(FIRST, NEXT) EX_ACC_192(FIRST, NEXT) NEXT(96) NEXT(97) NEXT(98) NEXT(99)
+#define EX_ACC_208(FIRST, NEXT) EX_ACC_200(FIRST, NEXT) NEXT(100) NEXT(101) NEXT(102) NEXT(103)
+#define EX_ACC_216(FIRST, NEXT) EX_ACC_208(FIRST, NEXT) NEXT(104) NEXT(105) NEXT(106) NEXT(107)
+#define EX_ACC_224(FIRST, NEXT) EX_ACC_216(FIRST, NEXT) NEXT(108) NEXT(109) NEXT(110) NEXT(111)
+#define EX_ACC_232(FIRST, NEXT) EX_ACC_224(FIRST, NEXT) NEXT(112) NEXT(113) NEXT(114) NEXT(115)
+#define EX_ACC_240(FIRST, NEXT) EX_ACC_232(FIRST, NEXT) NEXT(116) NEXT(117) NEXT(118) NEXT(119)
+#define EX_ACC_248(FIRST, NEXT) EX_ACC_240(FIRST, NEXT) NEXT(120) NEXT(121) NEXT(122) NEXT(123)
+#define EX_ACC_256(FIRST, NEXT) EX_ACC_248(FIRST, NEXT) NEXT(124) NEXT(125) NEXT(126) NEXT(127)
 #define EX_FIRST_NAME(i) "%" #i
 #define EX_NEXT_NAME(i) ",%" #i
-#define EX_FIRST_SUM(i) "+f"(d[i])
-#define EX_NEXT_SUM(i) , "+f"(d[i])
+#define EX_FIRST_ACC(i) "+f"(d[i])
+#define EX_NEXT_ACC(i) , "+f"(d[i])
 
 #define EX_ISSUE(N, TYPES, ACCUMULATE, OPERANDS, ...)                                             \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n"                             \
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32" TYPES                             \
-               " {" EX_SUMS_##N(EX_FIRST_NAME, EX_NEXT_NAME) "}, " OPERANDS ";}"                  \
-               : EX_SUMS_##N(EX_FIRST_SUM, EX_NEXT_SUM) : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
+               " {" EX_ACC_##N(EX_FIRST_NAME, EX_NEXT_NAME) "}, " OPERANDS ";}"                  \
+               : EX_ACC_##N(EX_FIRST_ACC, EX_NEXT_ACC) : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
 
 #define EX_ISSUE_FOR_TYPE(N, ...)                                                                 \
   if constexpr (std::is_same_v<T, __half>) EX_ISSUE(N, ".f16.f16", __VA_ARGS__);                  \

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "runtime/views.h"
+#include "core/types.h"
 
 namespace ex {
 

@@ -1,4 +1,4 @@
-// Descriptors for Hopper's tensor copy engine (TMA).
+// Descriptors for Hopper's tensor memory accelerator (TMA).
 #pragma once
 
 #include <cuda.h>

@@ -1,15 +1,16 @@
-// One warp-level step, sums[16x16] += a[16x16] * b[16x16], for each generation.
+// One warp-level step, acc[16x16] += a[16x16] * b[16x16], for each generation.
 //
-// In all of them a lane holds 8 sums on 2 rows: sum i is at row(i / 2 % 2) and column(i), and sums 2j and 2j+1 are
-// neighbours. So epilogues and softmax are written once. Loads take the block's corner in the tile as it is stored:
+// In all of them a lane holds 8 accumulators on 2 rows: accumulator i is at row(i / 2 % 2) and column(i), and
+// accumulators 2j and 2j+1 are neighbours. So epilogues and softmax are written once. Loads take the block's corner in
+// the tile as it is stored:
 //   load_a            from [m][k]
 //   load_b            from [n][k]  (weights, keys)
-//   load_b_row_major  from [k][n]  (values)
+//   load_b_n_major  from [k][n]  (values)
 #pragma once
 
+#include "core/numeric.cuh"
 #include "ptx/mma.cuh"
 #include "runtime/launch.cuh"
-#include "tile/numeric.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace ex {
@@ -25,7 +26,7 @@ struct Mma {
   struct B {
     uint32_t r[4];  // columns 0 to 7 in r[0] (k below 8) and r[1], columns 8 to 15 in r[2] and r[3]
   };
-  using RowMajorB = B;
+  using NMajorB = B;
 
   static EX_DEVICE int row(int which) { return lane_index() / 4 + 8 * which; }
   static EX_DEVICE int column(int i) { return lane_index() % 4 * 2 + i / 4 * 8 + i % 2; }
@@ -46,21 +47,21 @@ struct Mma {
   }
 
   template <typename Tile>
-  static EX_DEVICE B load_b_row_major(Tile tile, int k, int n) {
+  static EX_DEVICE B load_b_n_major(Tile tile, int k, int n) {
     B b;
     ptx::load_matrices<true>(b.r, tile.block_chunk(k, n, lane_index() % 16, lane_index() / 16));
     return b;
   }
 
-  static EX_DEVICE void step(float (&sums)[8], const A& a, const B& b) {
+  static EX_DEVICE void step(float (&acc)[8], const A& a, const B& b) {
     if constexpr (kTier == 75) {
-      ptx::mma_m16n8k8(sums, a.r[0], a.r[1], b.r[0]);
-      ptx::mma_m16n8k8(sums + 4, a.r[0], a.r[1], b.r[2]);
-      ptx::mma_m16n8k8(sums, a.r[2], a.r[3], b.r[1]);
-      ptx::mma_m16n8k8(sums + 4, a.r[2], a.r[3], b.r[3]);
+      ptx::mma_m16n8k8(acc, a.r[0], a.r[1], b.r[0]);
+      ptx::mma_m16n8k8(acc + 4, a.r[0], a.r[1], b.r[2]);
+      ptx::mma_m16n8k8(acc, a.r[2], a.r[3], b.r[1]);
+      ptx::mma_m16n8k8(acc + 4, a.r[2], a.r[3], b.r[3]);
     } else {
-      ptx::mma_m16n8k16<T>(sums, a.r, b.r[0], b.r[1]);
-      ptx::mma_m16n8k16<T>(sums + 4, a.r, b.r[2], b.r[3]);
+      ptx::mma_m16n8k16<T>(acc, a.r, b.r[0], b.r[1]);
+      ptx::mma_m16n8k16<T>(acc + 4, a.r, b.r[2], b.r[3]);
     }
   }
 
@@ -71,7 +72,7 @@ struct Mma {
     return combine(x, __shfl_xor_sync(kAllLanes, x, 2));
   }
 
-  static EX_DEVICE A sums_to_a(const float (&s)[8]) {
+  static EX_DEVICE A accumulators_to_a(const float (&s)[8]) {
     return {{pack_pair<T>(s[0], s[1]), pack_pair<T>(s[2], s[3]), pack_pair<T>(s[4], s[5]), pack_pair<T>(s[6], s[7])}};
   }
 };
@@ -79,7 +80,7 @@ struct Mma {
 // Volta. Write a lane's number as the bits (h, n, m, r1, r0); quad pair (n, m) computes 8 of the rows by 8 of the
 // columns. Which 8 is ours to choose, and with these a quarter warp reads rows that differ modulo 8, free of conflicts:
 //   a holds all of row (h, m, r1, r0)        b holds all of column (h, n, r1, r0)
-//   sum (i2, i1, i0) is at row (h, m, i1, r0) and column (i2, n, r1, i0)
+//   accumulator (i2, i1, i0) is at row (h, m, i1, r0) and column (i2, n, r1, i0)
 template <>
 struct Mma<70, __half> {
   static constexpr int kTier = 70;
@@ -90,7 +91,7 @@ struct Mma<70, __half> {
   struct B {
     uint32_t r[8];
   };
-  struct RowMajorB {
+  struct NMajorB {
     uint32_t r[8];  // step s in r[2s] and r[2s+1]: k is (s, r1, r0), the columns are (h, n, *, *)
   };
 
@@ -108,9 +109,9 @@ struct Mma<70, __half> {
   }
 
   template <typename Tile>
-  static EX_DEVICE RowMajorB load_b_row_major(Tile tile, int k, int n) {
+  static EX_DEVICE NMajorB load_b_n_major(Tile tile, int k, int n) {
     const int lane = lane_index();
-    RowMajorB b;
+    NMajorB b;
 #pragma unroll
     for (int s = 0; s < 4; ++s) {
       const uint2 v = ptx::load_shared_half_chunk(tile.block_chunk(k, n, s % 2 * 4 + lane % 4, lane / 16) + (lane & 8) +
@@ -122,10 +123,10 @@ struct Mma<70, __half> {
   }
 
   template <typename AnyB>
-  static EX_DEVICE void step(float (&sums)[8], const A& a, const AnyB& b) {
+  static EX_DEVICE void step(float (&acc)[8], const A& a, const AnyB& b) {
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
-      ptx::mma_m8n8k4<std::is_same_v<AnyB, RowMajorB>>(sums, a.r[i], a.r[i + 1], b.r[i], b.r[i + 1]);
+      ptx::mma_m8n8k4<std::is_same_v<AnyB, NMajorB>>(acc, a.r[i], a.r[i + 1], b.r[i], b.r[i + 1]);
     }
   }
 
@@ -136,7 +137,7 @@ struct Mma<70, __half> {
   }
 
   // A lane needs all of its row i1 = r1: first from the lane with the other r1, then from the one with the other n.
-  static EX_DEVICE A sums_to_a(const float (&s)[8]) {
+  static EX_DEVICE A accumulators_to_a(const float (&s)[8]) {
     const bool r1 = lane_index() & 2, n = lane_index() & 8;
     A a;
 #pragma unroll

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <limits>
+
+#include "core/types.h"
+
+namespace ex {
+
+// How a gate value g and an up value u become one: act(min(g, limit)) * (clamp(u, -limit, limit) + up_offset).
+struct Gating {
+  enum Kind { kNone, kSilu, kGelu, kGeluTanh } kind = kNone;
+  float alpha = 1.0f;  // kSilu is g * sigmoid(alpha * g)
+  float limit = std::numeric_limits<float>::infinity();
+  float up_offset = 0.0f;
+
+  EX_HOST_DEVICE explicit operator bool() const { return kind != kNone; }
+  EX_HOST_DEVICE bool is_swiglu() const {
+    return kind == kSilu && alpha == 1.0f && up_offset == 0.0f && limit > std::numeric_limits<float>::max();
+  }
+};
+
+}  // namespace ex

@@ -1,0 +1,88 @@
+// Prefill for Hopper: one persistent block on each SM, with a producer warpgroup and two or three consumers.
+//
+// Queries (one ring for each consumer), keys and values pass through rings of stages (tile/stage_ring.cuh). Schedule:
+//   producer  claims a work, and shares it among its warps behind kProducerBarrier. It then loads the queries, which
+//             publish the work, and keys n, values n - 1, keys n + 1 and so on, each after a wait on that stage's
+//             `empty`. Packed keys come by TMA, and paged ones by cp.async from all 128 threads.
+//   consumer  waits on `full` of keys n, then for its turn, a named barrier from kFirstTurnBarrier on. It starts the
+//             scores, waits on `full` of values n - 1, starts their product, and passes the turn to the next consumer.
+//             It releases the keys before the softmax, and the values after it.
+#include "attention/prefill/sm90/consumer.cuh"
+#include "attention/prefill/sm90/producer.cuh"
+
+namespace ex::attention {
+
+template <typename T, int kSize>
+struct Sm90Shape {
+  using Element = T;
+  static constexpr int kHeadSize = kSize;
+  // At head size 64 the softmax takes as long as the products, and a third group keeps both units busy.
+  static constexpr int kGroups = kSize == 64 ? 3 : 2;
+  static constexpr int kKeys = kSize == 256 ? 64 : 128;
+  static constexpr bool kHoldsQueries = kSize == 128;  // in registers, which the other sizes have none left for
+  static constexpr int kKeyStages = kSize == 64 ? 4 : 2, kQueryStages = kSize == 64 ? 2 : 1;
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32, kConsumerRegisters = kGroups == 2 ? 232 : 160;
+};
+
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    prefill_sm90_kernel(const __grid_constant__ Params params, const __grid_constant__ WorkList list,
+                        const __grid_constant__ KeyMaps maps) {
+#if EX_TIER == 90
+  if (threadIdx.x == 0) {
+    Sm90Shared<Shape>::init(!maps.used);
+    if (maps.used) {
+      ptx::prefetch_tensor_map(maps.key);
+      ptx::prefetch_tensor_map(maps.value);
+    }
+  }
+  __syncthreads();
+  ptx::begin_kernel();
+  if (warp_index() < 4) {
+    ptx::shrink_registers<Shape::kProducerRegisters>();
+    if (maps.used) {
+      produce<Shape>(params, list, TensorSource<Shape>{params, maps});
+    } else {
+      produce<Shape>(params, list, GatherSource<Shape>{params});
+    }
+  } else {
+    ptx::grow_registers<Shape::kConsumerRegisters>();
+    Consumer<Shape>(params, !maps.used).run(list.partials);
+  }
+#else
+  __trap();
+#endif
+}
+
+static bool suits_tensor_map(const Params& params, const HeadView& view) {
+  const auto suits = [](int64_t stride) { return stride > 0 && stride < int64_t{1} << 32; };
+  return !params.pages.data && params.key_capacity > 1 && suits(view.token_stride) &&
+         (params.kv_heads == 1 || suits(view.head_stride));
+}
+
+template <typename Shape>
+void launch_prefill_sm90(const Params& params, const Stream& stream, const Allocate& allocate) {
+  const Device& device = stream.device;
+  KeyMaps maps{};
+  if (suits_tensor_map(params, params.key) && suits_tensor_map(params, params.value)) {
+    maps = {make_key_map(params, params.key, Shape::kKeys, device),
+            make_key_map(params, params.value, Shape::kKeys, device), true};
+  }
+  const PrefillTile tile{Shape::kGroups * kGroupRows, Shape::kKeys, device.sm_count};
+  const WorkList list = plan_prefill(params, tile, stream, allocate);
+  const dim3 grid(std::min(list.count, device.sm_count));
+  launch(prefill_sm90_kernel<Shape>, {grid, dim3(Shape::kThreads), Sm90Shared<Shape>::kBytes}, stream, params, list,
+         maps);
+  finish_prefill(params, list, stream);
+}
+
+void run_prefill_sm90(const Params& params, const Stream& stream, const Allocate& allocate) {
+  dispatch_half(params.dtype, [&](auto zero) {
+    dispatch_head_size(params.head_size, [&](auto size) {
+      launch_prefill_sm90<Sm90Shape<decltype(zero), size()>>(params, stream, allocate);
+    });
+  });
+}
+
+}  // namespace ex::attention

@@ -1,0 +1,299 @@
+// The grouped GEMM on mma.sync, for Volta to Ampere and for a few cases on Hopper. Four warps compute one tile.
+//
+// Every thread both loads and multiplies, and __syncthreads is the only barrier. Schedule, for each step along K:
+//   with cp.async  wait for this step's copies; barrier; start those of two steps ahead, into the stage that was just
+//                  read; multiply.
+//   without        store this step's registers to shared memory; load the next step's into them; barrier; multiply.
+//                  With a single stage, another barrier comes first.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/mma/operands.cuh"
+#include "ptx/sm90.cuh"
+#include "tile/mma.cuh"
+
+namespace ex {
+
+enum class WeightForm { kKMajor, kNMajor, kInt4 };
+
+// Whether the splits along K form a cluster, which saves a launch. Larger clusters fill the SMs unevenly.
+EX_HOST_DEVICE bool adds_in_cluster(int tier, int splits) { return tier == 90 && (splits == 2 || splits == 4); }
+
+// `Shape` gives kTileRows, kTileK, kRowWarps, kRegisterStages (without cp.async), kBlocksPerSm and kSplitsK.
+template <typename Mma, typename Shape, WeightForm kForm>
+struct MmaGemm {
+  using T = typename Mma::Element;
+  static constexpr int kThreads = 128;
+  static constexpr int kTileK = Shape::kTileK;
+  static constexpr int kRowStep = 16 * Shape::kRowWarps;  // warps take blocks of 16 rows in turn
+  static constexpr int kRowBlocks = Shape::kTileRows / kRowStep;
+  static constexpr int kColumnWarps = kThreads / 32 / Shape::kRowWarps;
+  static constexpr int kColumnBlocks = kTileWeightRows / 16 / kColumnWarps;
+  static constexpr int kRowTileBytes = Shape::kTileRows * kTileK * 2;
+  static constexpr int kStageBytes = kRowTileBytes + kTileWeightRows * kTileK * 2;
+  static constexpr bool kCopiesAsync = Mma::kTier >= 80 && kForm != WeightForm::kInt4;
+  static constexpr bool kSplitsK = Shape::kSplitsK && kForm != WeightForm::kInt4;
+  static constexpr int kStages = kCopiesAsync ? 3 : Shape::kRegisterStages;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+  static_assert(kSharedBytes >= Shape::kTileRows * kTileWeightRows * 2, "the epilogue reuses the stages");
+  static_assert(kColumnBlocks % 2 == 0, "a warp needs the gate and the up block of its columns");
+
+  using Activations = KMajorSource<Shape::kTileRows, kTileK, kThreads>;
+  using Weights = std::conditional_t<kForm == WeightForm::kNMajor, NMajorSource<kTileK, kThreads>,
+                                     KMajorSource<kTileWeightRows, kTileK, kThreads>>;
+  using WeightCopy = std::conditional_t<kForm == WeightForm::kInt4, Int4Copy<T, kTileK>, OperandCopy<Weights>>;
+  using Accumulators = float[kRowBlocks][kColumnBlocks][8];
+
+  // Made in the kernel, so that most of the walk's divisions are by constants.
+  static EX_HOST_DEVICE TileGrid grid(int column_tiles) {
+    return {Shape::kTileRows, kRowStep, column_tiles, /*band=*/8};
+  }
+
+  static EX_DEVICE int warp_row() { return threadIdx.x / 32 / kColumnWarps * 16; }
+  static EX_DEVICE int warp_column() { return threadIdx.x / 32 % kColumnWarps * kColumnBlocks * 16; }
+
+  static EX_DEVICE auto load_weights(uint32_t tile, int n, int k) {
+    if constexpr (kForm == WeightForm::kNMajor) {
+      return Mma::load_b_n_major(SharedTile<kTileWeightRows>{tile}, k, n);
+    } else {
+      return Mma::load_b(SharedTile<kTileK>{tile}, n, k);
+    }
+  }
+
+  // A ragged tile multiplies only its first `row_blocks`. Calls body with that count as a type, for straight code.
+  template <int kActive = kRowBlocks, typename Body>
+  static EX_DEVICE void with_row_blocks(int row_blocks, Body body) {
+    if constexpr (kActive > 1) {
+      if (row_blocks < kActive) return with_row_blocks<kActive - 1>(row_blocks, body);
+    }
+    body(std::integral_constant<int, kActive>{});
+  }
+
+  template <int kActive>
+  static EX_DEVICE void multiply_stage(Accumulators& acc, uint32_t stage, std::integral_constant<int, kActive>) {
+#pragma unroll
+    for (int k = 0; k < kTileK; k += 16) {
+      typename Mma::A a[kActive];
+#pragma unroll
+      for (int m = 0; m < kActive; ++m) a[m] = Mma::load_a(SharedTile<kTileK>{stage}, warp_row() + m * kRowStep, k);
+#pragma unroll
+      for (int n = 0; n < kColumnBlocks; ++n) {
+        const auto b = load_weights(stage + kRowTileBytes, warp_column() + 16 * n, k);
+#pragma unroll
+        for (int m = 0; m < kActive; ++m) Mma::step(acc[m][n], a[m], b);
+      }
+    }
+  }
+
+  static EX_DEVICE void multiply(const GemmParams& p, const GemmTile& tile, uint32_t shared, Accumulators& acc) {
+    Projection projection = p.projection;
+    int first = 0;
+    if constexpr (kSplitsK) {
+      const int split_k = round_up(ceil_div(projection.size_k, gridDim.y), kTileK);
+      first = blockIdx.y * split_k;
+      projection.size_k = first + min(projection.size_k - first, split_k);
+    }
+    OperandCopy<Activations> x{Activations::activations(p, tile)};
+    WeightCopy w = WeightCopy::weights(p.projection, tile);
+    const int row_blocks = ceil_div(tile.rows, kRowStep);
+    const auto stage = [&](unsigned k) { return shared + k / kTileK % kStages * kStageBytes; };
+    if constexpr (kCopiesAsync) {
+      constexpr int kAhead = (kStages - 1) * kTileK;
+      const auto start_copies = [&](int k) {
+        x.copy_async(projection, k, stage(k));
+        w.copy_async(projection, k, stage(k) + kRowTileBytes);
+        ptx::commit_copies();
+      };
+#pragma unroll
+      for (int k = 0; k < kAhead; k += kTileK) start_copies(first + k);
+#pragma unroll 1
+      for (int k = first; k < projection.size_k; k += kTileK) {
+        ptx::wait_for_copies<kStages - 2>();
+        __syncthreads();
+        start_copies(k + kAhead);
+        with_row_blocks(row_blocks, [&](auto active) { multiply_stage(acc, stage(k), active); });
+      }
+      ptx::wait_for_copies<0>();
+    } else {
+      x.fetch(projection, first);
+      w.fetch(projection, first);
+      with_row_blocks(row_blocks, [&](auto active) {
+#pragma unroll 1
+        for (int k = first; k < projection.size_k; k += kTileK) {
+          if constexpr (kStages == 1) __syncthreads();
+          x.deposit(stage(k));
+          w.deposit(stage(k) + kRowTileBytes);
+          x.fetch(projection, k + kTileK);  // in flight during the matrix instructions
+          w.fetch(projection, k + kTileK);
+          if (__builtin_expect(k + kTileK > projection.size_k, 0)) {
+            x.clear_tail(projection, k, stage(k));
+            if constexpr (kForm != WeightForm::kInt4) w.clear_tail(projection, k, stage(k) + kRowTileBytes);
+          }
+          __syncthreads();
+          multiply_stage(acc, stage(k), active);
+        }
+      });
+    }
+  }
+
+  static EX_DEVICE void add_bias(const Projection& projection, const GemmTile& tile, Accumulators& acc) {
+#pragma unroll
+    for (int n = 0; n < kColumnBlocks; ++n) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const WeightRow row(projection, tile.column_tile, warp_column() + 16 * n + Mma::column(i));
+        const float bias = load_bias<T>(projection, tile.group, row.column, row.up);
+#pragma unroll
+        for (int m = 0; m < kRowBlocks; ++m) acc[m][n][i] += bias;
+      }
+    }
+  }
+
+  // Calls body(row, column, pair) for a lane's neighbouring accumulators.
+  template <typename Body>
+  static EX_DEVICE void for_each_pair(const Accumulators& acc, Body body) {
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) {
+#pragma unroll
+      for (int j = 0; j < 4 * kColumnBlocks; ++j) {
+        const int n = j / 4, i = j % 4 * 2;
+        body(warp_row() + m * kRowStep + Mma::row(j % 2), warp_column() + 16 * n + Mma::column(i),
+             float2{acc[m][n][i], acc[m][n][i + 1]});
+      }
+    }
+  }
+
+  static EX_DEVICE void store_partial(const GemmParams& p, const GemmTile& tile, const Accumulators& acc) {
+    float* const split = p.partial_sums + (int64_t{blockIdx.y} * p.rows + tile.first_row) * p.out_stride;
+    for_each_pair(acc, [&](int row, int column, float2 pair) {
+      column += tile.column_tile * kTileWeightRows;
+      if (row < tile.rows && column < p.out_stride)
+        *reinterpret_cast<float2*>(split + row * p.out_stride + column) = pair;
+    });
+  }
+
+  // The splits form a cluster. Each block puts its accumulators into shared memory, and adds up its share of
+  // everyone's.
+  static EX_DEVICE void store_with_cluster(const GemmParams& p, const GemmTile& tile, float* staged,
+                                           const Accumulators& acc) {
+#if EX_TIER == 90
+    constexpr int kRowFloats = kTileWeightRows + 8, kRowVectors = kTileWeightRows / 4;  // padded against bank conflicts
+    __syncthreads();
+    for_each_pair(acc, [&](int row, int column, float2 pair) {
+      *reinterpret_cast<float2*>(staged + row * kRowFloats + column) = pair;
+    });
+    ptx::cluster_sync();
+    for (int i = blockIdx.y * kThreads + threadIdx.x; i < tile.rows * kRowVectors; i += gridDim.y * kThreads) {
+      const int row = i / kRowVectors, column = i % kRowVectors * 4;
+      float4 sum{};
+#pragma unroll 4
+      for (int split = 0; split < gridDim.y; ++split) {
+        const float4 part = *static_cast<float4*>(__cluster_map_shared_rank(staged + row * kRowFloats + column, split));
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      }
+      const int64_t out_column = tile.column_tile * kTileWeightRows + column;
+      if (out_column >= p.out_stride) continue;
+      *reinterpret_cast<uint2*>(static_cast<T*>(p.out) + (tile.first_row + row) * p.out_stride + out_column) = {
+          pack_pair<T>(sum.x, sum.y), pack_pair<T>(sum.z, sum.w)};
+    }
+    ptx::cluster_sync();  // a block's shared memory goes with it
+#endif
+  }
+
+  // Goes through shared memory, so that each row leaves in whole lines.
+  template <bool kGated>
+  static EX_DEVICE void store(const GemmParams& p, const GemmTile& tile, uint32_t shared, Accumulators& acc) {
+    constexpr int kColumns = kTileWeightRows / (kGated ? 2 : 1), kRowChunks = kColumns / 8;
+    constexpr int kPassRows = kThreads / kRowChunks;
+    const SharedTile<kColumns> staging{shared};
+    const int own_row = threadIdx.x / kRowChunks, chunk = threadIdx.x % kRowChunks;
+    // All loads start here, so that they overlap. Each of a row's threads looks up the target of one pass.
+    float scales[kRowBlocks][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      scales[i / 2][i % 2] = row_scale(p, tile, warp_row() + i / 2 * kRowStep + Mma::row(i % 2));
+    }
+    const int own_target = target_row(p, tile, own_row + chunk * kPassRows);
+    static_assert(Shape::kTileRows <= kThreads, "or there would be more passes than a row has threads");
+    __syncthreads();
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) {
+      const int first_row = warp_row() + m * kRowStep;
+      if (first_row >= tile.rows) break;
+      const auto stage_block = [&](const float (&block)[8], int first_column) {
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+          const float scale = scales[m][i / 2 % 2];
+          const uint32_t place = staging.block_chunk(first_row, first_column, Mma::row(i / 2 % 2), i / 4);
+          ptx::store_shared(place + Mma::column(0) * 2, pack_pair<T>(block[i] * scale, block[i + 1] * scale));
+        }
+      };
+#pragma unroll
+      for (int n = 0; n < kColumnBlocks; n += 2) {
+        const int column = warp_column() + 16 * n;
+        if constexpr (kGated) {
+          apply_gating<8>(p.projection.gating, acc[m][n], acc[m][n + 1]);
+          stage_block(acc[m][n], column / 2);
+        } else {
+          stage_block(acc[m][n], column);
+          stage_block(acc[m][n + 1], column + 16);
+        }
+      }
+    }
+    __syncthreads();
+    constexpr int kBatch = 32 / kPassRows;  // passes whose loads overlap
+#pragma unroll 1
+    for (int first = 0; first * kPassRows < tile.rows; first += kBatch) {
+      uint4 chunks[kBatch];
+      int targets[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        chunks[i] = ptx::load_shared(staging.chunk(own_row, chunk) + (first + i) * kPassRows * staging.kRowBytes);
+        targets[i] = __shfl_sync(kAllLanes, own_target, first + i, kRowChunks);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) store_chunk(p, targets[i], tile.column_tile * kColumns + chunk * 8, chunks[i]);
+    }
+  }
+};
+
+template <typename Mma, typename Shape, WeightForm kForm>
+__global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
+    gemm_mma_kernel(const GemmParams p, const int column_tiles) {
+  if constexpr (builds_tier(Mma::kTier)) {
+    using Gemm = MmaGemm<Mma, Shape, kForm>;
+    extern __shared__ __align__(128) uint8_t stages[];
+    if (p.counts) ptx::begin_kernel();
+    GemmTile tile;
+    const TileGrid grid = Gemm::grid(column_tiles);
+    TileWalk walk;
+    walk.skip_towards(p, grid, blockIdx.x);
+    if (!walk.find(p, grid, blockIdx.x, tile)) return;
+    ptx::begin_kernel();  // a dense GEMM's tile is found ahead of this, and each block has one
+    typename Gemm::Accumulators acc = {};
+    if constexpr (Mma::kTier == 70) {  // Volta's fragments leave no register to hold the tile through the loop
+      __shared__ GemmTile parked;
+      if (threadIdx.x == 0) parked = tile;
+      Gemm::multiply(p, tile, ptx::shared_address(stages), acc);
+      __syncthreads();
+      tile = parked;
+    } else {
+      Gemm::multiply(p, tile, ptx::shared_address(stages), acc);
+    }
+    if constexpr (Gemm::kSplitsK) {
+      if (adds_in_cluster(EX_TIER, gridDim.y))
+        return Gemm::store_with_cluster(p, tile, reinterpret_cast<float*>(stages), acc);
+      if (gridDim.y > 1) return Gemm::store_partial(p, tile, acc);
+    }
+    if (p.projection.bias.data) Gemm::add_bias(p.projection, tile, acc);
+    if (kForm != WeightForm::kNMajor && p.projection.gating) {
+      Gemm::template store<true>(p, tile, ptx::shared_address(stages), acc);
+    } else {
+      Gemm::template store<false>(p, tile, ptx::shared_address(stages), acc);
+    }
+  } else {
+    __trap();
+  }
+}
+
+}  // namespace ex

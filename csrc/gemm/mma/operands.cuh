@@ -1,0 +1,164 @@
+// How the threads of an mma.sync block bring each step's rows and weights from global to shared memory.
+#pragma once
+
+#include "formats/int4_row.cuh"
+#include "gemm/scheduler.cuh"
+#include "tile/shared_tile.cuh"
+
+namespace ex {
+
+// A thread's share of a tile is one chunk in each of kPasses rows. Sources say where those chunks lie.
+template <int kTileRows, int kColumns, int kThreads>
+struct CopyShare {
+  using Tile = SharedTile<kColumns>;
+  static constexpr int kRowsPerPass = kThreads / Tile::kChunks;
+  static constexpr int kPasses = kTileRows / kRowsPerPass;
+  static_assert(kTileRows % kRowsPerPass == 0 && kRowsPerPass % 8 == 0, "each pass must keep the swizzle of the first");
+
+  static EX_DEVICE int row(int pass) { return threadIdx.x / Tile::kChunks + pass * kRowsPerPass; }
+  static EX_DEVICE int column() { return threadIdx.x % Tile::kChunks * 8; }
+  static EX_DEVICE uint32_t address(uint32_t base, int pass) {
+    return Tile{base}.chunk(row(0), column() / 8) + pass * kRowsPerPass * Tile::kRowBytes;
+  }
+};
+
+// The column that row `row` of a weight tile feeds. Gate and up alternate in blocks of 16, so a lane holds both.
+struct WeightRow {
+  int column;
+  bool up;
+
+  EX_DEVICE WeightRow(const Projection& projection, int column_tile, int row)
+      : column(column_tile * tile_columns(projection) + (projection.gating ? row / 32 * 16 + row % 16 : row)),
+        up(projection.gating && row / 16 % 2) {}
+};
+
+// Rows with k along them: activations, and [N][K] weights. Those past the edge read as zeros.
+template <int kTileRows, int kTileK, int kThreads>
+struct KMajorSource {
+  using Share = CopyShare<kTileRows, kTileK, kThreads>;
+  const uint16_t* rows[Share::kPasses];
+  int valid_passes = 0;
+
+  static EX_DEVICE KMajorSource activations(const GemmParams& p, const GemmTile& tile) {
+    KMajorSource source;
+#pragma unroll
+    for (int pass = 0; pass < Share::kPasses; ++pass) {
+      // Clamped, because behind a branch each load of an index would wait for the one before.
+      const int row = tile.first_row + min(Share::row(pass), tile.rows - 1);
+      source.rows[pass] =
+          static_cast<const uint16_t*>(p.x) + (p.source_rows ? p.source_rows[row] : row) * p.x_stride + Share::column();
+      source.valid_passes += Share::row(pass) < tile.rows;
+    }
+    return source;
+  }
+
+  static EX_DEVICE KMajorSource weights(const Projection& projection, const GemmTile& tile) {
+    KMajorSource source;
+#pragma unroll
+    for (int pass = 0; pass < Share::kPasses; ++pass) {
+      const WeightRow row(projection, tile.column_tile, Share::row(pass));
+      source.rows[pass] = static_cast<const uint16_t*>(projection.weights.data) +
+                          projection.weights.offset(tile.group, row.column, row.up) + Share::column();
+      source.valid_passes += row.column < projection.columns;
+    }
+    return source;
+  }
+
+  EX_DEVICE bool valid(const Projection& projection, int pass, int k) const {
+    return pass < (k + Share::column() < projection.size_k ? valid_passes : 0);
+  }
+  EX_DEVICE const void* chunk(const Projection&, int pass, int k) const { return rows[pass] + k; }
+};
+
+// [K][N] weights.
+template <int kTileK, int kThreads>
+struct NMajorSource {
+  using Share = CopyShare<kTileK, kTileWeightRows, kThreads>;
+  const uint16_t* column;
+
+  static EX_DEVICE NMajorSource weights(const Projection& projection, const GemmTile& tile) {
+    const int first = tile.column_tile * kTileWeightRows + Share::column();
+    if (first >= projection.columns) return {nullptr};
+    return {static_cast<const uint16_t*>(projection.weights.data) +
+            projection.weights.offset(tile.group, first, false)};
+  }
+
+  EX_DEVICE bool valid(const Projection& projection, int pass, int k) const {
+    return column && k + Share::row(pass) < projection.size_k;
+  }
+  EX_DEVICE const void* chunk(const Projection& projection, int pass, int k) const {
+    return column + (k + Share::row(pass)) * projection.k_stride;
+  }
+};
+
+// Copies through registers (fetch, later deposit) or, from sm80 on, directly (copy_async).
+template <typename Source>
+struct OperandCopy {
+  using Share = typename Source::Share;
+  Source source;
+  uint4 staged[Share::kPasses] = {};
+
+  static EX_DEVICE OperandCopy weights(const Projection& projection, const GemmTile& tile) {
+    return {Source::weights(projection, tile)};
+  }
+
+  // What is not valid keeps its value, because zeroing a register would wait until its deposit has read it. So a row
+  // past the edge stays zero, but chunks past K need clear_tail.
+  EX_DEVICE void fetch(const Projection& projection, int k) {
+#pragma unroll
+    for (int pass = 0; pass < Share::kPasses; ++pass) {
+      staged[pass] =
+          ptx::load_streaming(source.chunk(projection, pass, k), source.valid(projection, pass, k), staged[pass]);
+    }
+  }
+
+  EX_DEVICE void deposit(uint32_t tile) const {
+#pragma unroll
+    for (int pass = 0; pass < Share::kPasses; ++pass) ptx::store_shared(Share::address(tile, pass), staged[pass]);
+  }
+
+  EX_DEVICE void clear_tail(const Projection& projection, int k, uint32_t tile) const {
+#pragma unroll
+    for (int pass = 0; pass < Share::kPasses; ++pass) {
+      if (!source.valid(projection, pass, k)) ptx::store_shared(Share::address(tile, pass), uint4{});
+    }
+  }
+
+  EX_DEVICE void copy_async(const Projection& projection, int k, uint32_t tile) const {
+#pragma unroll
+    for (int pass = 0; pass < Share::kPasses; ++pass) {
+      ptx::copy_async(Share::address(tile, pass), source.chunk(projection, pass, k), source.valid(projection, pass, k));
+    }
+  }
+};
+
+// 4-bit weights: each thread fetches one row's codes, and unpacks them as it deposits.
+template <typename T, int kTileK>
+struct Int4Copy {
+  Int4Row<T> row;
+  Int4Run<T> staged[kTileK / 32];
+
+  static EX_DEVICE Int4Copy weights(const Projection& projection, const GemmTile& tile) {
+    const WeightRow own(projection, tile.column_tile, threadIdx.x);
+    return {Int4Row<T>(projection, tile.group, own.column, own.up)};
+  }
+
+  EX_DEVICE void fetch(const Projection& projection, int k) {
+#pragma unroll
+    for (int run = 0; run < kTileK / 32; ++run) staged[run] = row.fetch(projection, k, 32 * run);
+    row.prefetch(projection, k + 256);  // a step is too few bytes to keep memory busy
+  }
+
+  EX_DEVICE void deposit(uint32_t tile) const {
+#pragma unroll
+    for (int run = 0; run < kTileK / 32; ++run) {
+      uint4 chunks[4];
+      staged[run].unpack(chunks);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        ptx::store_shared(SharedTile<kTileK>{tile}.chunk(threadIdx.x, 4 * run + i), chunks[i]);
+    }
+  }
+};
+
+}  // namespace ex

@@ -1,0 +1,133 @@
+// How a consumer of Hopper's grouped GEMM stores its accumulators.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/sm90/flipped_store.cuh"
+#include "gemm/sm90/products.cuh"
+
+namespace ex {
+
+// Made before the products, so that they hide the latency of its loads.
+template <typename T, typename Form>
+class Sm90Epilogue {
+ public:
+  EX_DEVICE Sm90Epilogue(const GemmParams& p, const GemmTile& tile, uint8_t* shared, int consumer)
+      : p_(p), tile_(tile), shared_(shared), consumer_(consumer) {
+    if constexpr (!kIsFlipped<Form>) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        own_targets_[i] = target_row(p, tile, thread() + i * kWarpgroup);
+        own_scales_[i] = row_scale(p, tile, thread() + i * kWarpgroup);
+      }
+    }
+  }
+
+  EX_DEVICE void store(WgmmaAccumulators<Form>& acc) const {
+    if constexpr (kIsFlipped<Form>) {
+      store_flipped(acc);
+    } else {
+      publish_table();
+      if (p_.projection.bias.data) add_bias(acc);
+      p_.projection.gating ? store_transposed<true>(acc) : store_transposed<false>(acc);
+    }
+  }
+
+ private:
+  static constexpr int kOwnRows = ceil_div(Form::kMaxRows, kWarpgroup);
+
+  static EX_DEVICE int thread() { return threadIdx.x % kWarpgroup; }
+  EX_DEVICE void sync() const { ptx::barrier_sync(1 + consumer_, kWarpgroup); }
+
+  EX_DEVICE float* scales() const {
+    return reinterpret_cast<float*>(shared_ + Sm90Plan::kTablesOffset) + consumer_ * 2 * Form::kMaxRows;
+  }
+  EX_DEVICE int* targets() const { return reinterpret_cast<int*>(scales()) + Form::kMaxRows; }
+  EX_DEVICE uint32_t buffers() const {
+    return ptx::shared_address(shared_) + Sm90Plan::kEpilogueOffset + 2 * consumer_ * kEpilogueBytes;
+  }
+
+  EX_DEVICE void publish_table() const {
+    sync();
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      const int row = thread() + i * kWarpgroup;
+      if (row >= Form::kMaxRows) break;
+      targets()[row] = own_targets_[i];
+      scales()[row] = own_scales_[i];
+    }
+    sync();
+  }
+
+  EX_DEVICE void add_bias(WgmmaAccumulators<Form>& acc) const {
+    const bool gated = static_cast<bool>(p_.projection.gating);
+    const int first = tile_.column_tile * tile_columns(p_.projection) + thread() / 32 * 16 + lane_index() / 4;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      const int block = part / 2, half = part % 2;
+      const float bias =
+          load_bias<T>(p_.projection, tile_.group, first + 8 * half + (gated ? 0 : 64 * block), gated && block);
+#pragma unroll
+      for (int i = 0; i < Form::kMaxRows / 4; ++i) acc[block][i / 2 * 4 + 2 * half + i % 2] += bias;
+    }
+  }
+
+  // 16 rows at a time are transposed through shared memory, and leave in whole lines.
+  template <bool kGated>
+  EX_DEVICE void store_transposed(WgmmaAccumulators<Form>& acc) const {
+    constexpr int kBlocks = kGated ? 1 : 2, kRowChunks = 8 * kBlocks;
+    const int lane = lane_index(), own_row = thread() / kRowChunks, own_chunk = thread() % kRowChunks;
+    const SharedTile<64 * kBlocks> staging{buffers()};
+    const uint32_t write = staging.chunk(lane % 8 + lane / 16 * 8, thread() / 32 * 2 + lane / 8 % 2);
+    const uint32_t read = staging.chunk(own_row, own_chunk);
+    const int column = (tile_.column_tile * kRowChunks + own_chunk) * 8;
+#pragma unroll
+    for (int first = 0; first < Form::kMaxRows; first += kEpilogueRows) {
+      if (first >= tile_.rows) break;
+      const uint32_t buffer = first / kEpilogueRows % 2 * kEpilogueBytes;
+      if constexpr (kGated) apply_gating<8>(p_.projection.gating, acc[0] + first / 2, acc[1] + first / 2);
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        uint32_t packed[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = acc[block] + first / 2 + 2 * i;
+          const float2 scale =
+              kGated ? float2{1, 1} : *reinterpret_cast<const float2*>(scales() + first + i / 2 * 8 + lane % 4 * 2);
+          packed[i] = pack_pair<T>(pair[0] * scale.x, pair[1] * scale.y);
+        }
+        ptx::store_matrices<true>(write + buffer + block * 128, packed);
+      }
+      sync();
+#pragma unroll
+      for (int row = 0; row < 8 * kBlocks; row += 8) {
+        store_chunk(p_, targets()[first + own_row + row], column,
+                    ptx::load_shared(read + buffer + row * staging.kRowBytes));
+      }
+    }
+  }
+
+  EX_DEVICE void store_flipped(WgmmaAccumulators<Form>& acc) const {
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      FlippedStore store(tile_, block);
+#pragma unroll
+      for (int first = 0; first < Form::kMaxRows; first += FlippedStore::kPieceColumns) {
+        if (store.done()) break;
+        const float* pairs = acc[block] + first / 2;
+        uint32_t words[FlippedStore::kPieceWords];
+#pragma unroll
+        for (int i = 0; i < FlippedStore::kPieceWords; ++i) words[i] = pack_pair<T>(pairs[2 * i], pairs[2 * i + 1]);
+        store.store_piece(p_, ptx::shared_address(shared_), words);
+      }
+    }
+  }
+
+  const GemmParams& p_;
+  const GemmTile& tile_;
+  uint8_t* shared_;
+  int consumer_;
+  int own_targets_[kOwnRows];
+  float own_scales_[kOwnRows];
+};
+
+}  // namespace ex

@@ -1,0 +1,29 @@
+// Rotary embedding of queries and keys, in place.
+#pragma once
+
+#include "core/heads_view.h"
+#include "runtime/device.h"
+
+namespace ex {
+
+struct RotaryParams {
+  HeadsView query;
+  HeadsView key;
+  IndexView positions;  // of the first sequence
+  int64_t positions_outer_stride = 0;
+  FloatView cos_sin;  // its first row
+  int64_t cos_sin_row_stride = 0;
+  int64_t cos_sin_rows = 0;
+  DType dtype = DType::kOther;
+  int tokens = 0;
+  int inner_tokens = 1;
+  int query_heads = 0;
+  int key_heads = 0;
+  int pairs = 0;  // in a head
+  bool neox = false;
+  bool aligned = false;  // every head and every row of cos_sin is dense and starts on a 16-byte boundary
+};
+
+void launch_rotary(const RotaryParams& params, const Stream& stream);
+
+}  // namespace ex
