@@ -88,3 +88,13 @@ def make(device):
 def checked_values(monkeypatch):
     """Makes bad values on the GPU raise, as they always do on the CPU."""
     monkeypatch.setenv("EX_KERNELS_CHECK", "1")
+
+
+@pytest.fixture
+def fresh_compiler():
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    # The cache on disk goes by the traced graph alone, and would hide a change in how its writes are compiled.
+    with config.patch(fx_graph_cache=False):
+        yield

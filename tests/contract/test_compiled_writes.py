@@ -9,18 +9,9 @@ from support import Maker, assert_same_bits
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.usefixtures("fresh_compiler"),
     pytest.mark.skipif(not hasattr(torch.library, "register_torch_dispatch"), reason="needs torch 2.5"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    from torch._inductor import config
-
-    torch.compiler.reset()
-    # The cache on disk goes by the traced graph alone, and would hide a change in how its writes are compiled.
-    with config.patch(fx_graph_cache=False):
-        yield
 
 
 def test_a_write_is_declared(make):

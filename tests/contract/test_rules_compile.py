@@ -10,13 +10,9 @@ from support import assert_agree, assert_same_bits
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.usefixtures("fresh_compiler"),
     pytest.mark.skipif(not hasattr(torch.library, "opcheck"), reason="needs a torch that compiles custom ops"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 @each_case
