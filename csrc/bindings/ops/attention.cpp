@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
-#include <cstdio>
 
 #include "bindings/ops/attention_values.h"
 #include "bindings/torch/register.h"
@@ -67,13 +66,8 @@ IndexView checked_indices(const Call& call, const char* name, const Tensor& tens
 
 attention::Scoring checked_scoring(const Call& call, int64_t heads, double scale, double softcap,
                                    const Optional& alibi_slopes, const Optional& sinks) {
-  const auto text = [](double value) {
-    char buffer[32];
-    std::snprintf(buffer, sizeof(buffer), "value %g", std::isnan(value) ? NAN : value);
-    return std::string(buffer);
-  };
-  if (!std::isfinite(scale)) call.refuse("scale", text(scale), "a finite value");
-  if (!std::isfinite(softcap) || softcap < 0) call.refuse("softcap", text(softcap), "a finite value, 0 or more");
+  call.check_float32("scale", scale);
+  if (!std::isfinite(softcap) || softcap < 0) call.refuse("softcap", value_text(softcap), "a finite value, 0 or more");
   const auto per_head = [&](const char* name, const Optional& tensor) {
     if (!tensor) return FloatView{};
     call.check_shape(name, *tensor, {heads});

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "bindings/ops/moe_operands.h"
 #include "bindings/torch/register.h"
 #include "moe/layer.h"
@@ -50,7 +52,7 @@ Tensor hgemm(const Call& call, const Tensor& a, const Tensor& b) {
   return trimmed(call, std::move(out), columns);
 }
 
-void check_counts(const Call& call, const Tensor& counts, int64_t rows) {
+void check_group_values(const Call& call, const Tensor& counts, const std::optional<Tensor>& dst_src, int64_t rows) {
   if (!call.checks_values()) return;
   int64_t sum = 0;
   for (const int64_t count : call.read_values(counts)) {
@@ -58,6 +60,14 @@ void check_counts(const Call& call, const Tensor& counts, int64_t rows) {
     sum += count;
   }
   check_between(call, "counts", "sum", sum, 0, rows);
+  if (!dst_src) return;
+  std::vector<int64_t> targets = call.read_values(*dst_src);
+  for (const int64_t target : targets) call.check_range("dst_src", target, -1, rows - 1);
+  targets.resize(sum);  // the other rows are stored nowhere
+  std::sort(targets.begin(), targets.end());
+  const auto twice = std::adjacent_find(std::lower_bound(targets.begin(), targets.end(), 0), targets.end());
+  if (twice != targets.end())
+    call.refuse("dst_src", "value " + std::to_string(*twice) + " twice", "each row at most once");
 }
 
 Tensor multiply_groups(const Call& call, const Tensor& x, const Tensor& weights, const Tensor& counts,
@@ -73,8 +83,7 @@ Tensor multiply_groups(const Call& call, const Tensor& x, const Tensor& weights,
     call.refuse("output_n", "value " + std::to_string(*output_n), std::to_string(columns) + ", the N of weights");
   }
   if (dst_src) check_index_list(call, "dst_src", *dst_src, rows);
-  check_counts(call, counts, rows);
-  if (dst_src) call.check_values("dst_src", *dst_src, -1, rows - 1);
+  check_group_values(call, counts, dst_src, rows);
   if (x.numel() == 0 || columns == 0) return zeros(call, {rows, columns}, x.dtype());
 
   Tensor readable = weights;

@@ -1,5 +1,4 @@
 // grouped_topk. The checks follow those of ex_kernels/grouped_routing.py.
-#include <cmath>
 
 #include "bindings/ops/moe_operands.h"
 #include "bindings/torch/register.h"
@@ -26,9 +25,7 @@ std::tuple<Tensor, Tensor> route_in_groups(const Call& call, const Tensor& gatin
     call.check_float("bias", *bias);
     call.check_shape("bias", *bias, {experts});
   }
-  if (!std::isfinite(scale)) {
-    call.refuse("scale", std::isnan(scale) ? "value nan" : scale > 0 ? "value inf" : "value -inf", "a finite value");
-  }
+  call.check_float32("scale", scale);
   Tensor weights = call.empty({tokens, topk}, DType::kFloat32), ids = call.empty({tokens, topk}, DType::kInt32);
   GroupedTopkParams params{router_of(gating, renormalize), bias ? bias->floats() : FloatView{}};
   params.scale = static_cast<float>(scale);

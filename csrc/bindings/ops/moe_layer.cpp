@@ -1,17 +1,7 @@
 #include "bindings/ops/moe_layer.h"
 
-#include <cmath>
-#include <cstdio>
-
 namespace ex {
 namespace {
-
-std::string value_text(double value) {
-  if (std::isnan(value)) return "value nan";  // as in Python, which drops its sign
-  char text[32];
-  std::snprintf(text, sizeof(text), "value %g", value);
-  return text;
-}
 
 Gating gating_of(const ExpertOptions& options) {
   Gating gating{options.activation == "silu"   ? Gating::kSilu
@@ -48,10 +38,12 @@ void check_options(const Call& call, const ExpertOptions& options, const Tensor&
   if (activation != "silu" && activation != "gelu" && activation != "gelu_tanh") {
     call.refuse("activation", "value \"" + activation + "\"", R"("silu", "gelu" or "gelu_tanh")");
   }
+  call.check_float32("alpha", options.alpha);
   if (options.alpha != 1.0 && activation != "silu") {
     call.refuse("alpha", value_text(options.alpha), "1 unless activation is \"silu\"");
   }
   if (!(options.limit >= 0)) call.refuse("limit", value_text(options.limit), "a positive number, or 0 for none");
+  call.check_float32("up_offset", options.up_offset);
 }
 
 void check_choices(const Call& call, const Tensor& hidden, const Tensor& topk_weights, const Tensor& topk_ids) {

@@ -3,6 +3,9 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <set>
@@ -46,6 +49,13 @@ Shape strides_of(const Tensor& tensor) {
 std::string span_text(int64_t low, int64_t high) { return std::to_string(low) + " to " + std::to_string(high); }
 
 }  // namespace
+
+std::string value_text(double value) {
+  if (std::isnan(value)) return "value nan";  // Python drops its sign
+  char text[32];
+  std::snprintf(text, sizeof(text), "value %g", value);
+  return text;
+}
 
 Call::Call(const char* op, const Device& device) : stream{device, current_stream(device.index)}, op_(op) {}
 
@@ -105,6 +115,11 @@ void Call::check_shape(const char* name, const Tensor& tensor, std::initializer_
 
 void Call::check_range(const char* name, int64_t value, int64_t low, int64_t high) const {
   if (value < low || value > high) refuse(name, "value " + std::to_string(value), span_text(low, high));
+}
+
+void Call::check_float32(const char* name, double value) const {
+  if (std::abs(value) <= FLT_MAX) return;
+  refuse(name, value_text(value), std::isfinite(value) ? "a value that float32 can hold" : "a finite value");
 }
 
 void Call::check_limit(const char* name, int64_t count, const char* unit, int64_t limit) const {

@@ -20,6 +20,9 @@ struct Extent {
   const char* name = nullptr;
 };
 
+// "value 0.5", spelt as Python does.
+std::string value_text(double value);
+
 class Call {
  public:
   Call(const char* op, const Device& device);
@@ -37,6 +40,7 @@ class Call {
   void check_index(const char* name, const Tensor& tensor) const;         // int32 or int64
   void check_shape(const char* name, const Tensor& tensor, std::initializer_list<Extent> shape) const;
   void check_range(const char* name, int64_t value, int64_t low, int64_t high) const;
+  void check_float32(const char* name, double value) const;  // stays finite in the kernels' arithmetic
   // Refuses "ARGUMENT has COUNT UNIT, but needs at most LIMIT".
   void check_limit(const char* name, int64_t count, const char* unit, int64_t limit = kMaxCount) const;
   void check_writable(const char* name, const Tensor& tensor) const;  // does not overlap itself

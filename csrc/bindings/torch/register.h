@@ -75,6 +75,14 @@ int peek_cuda_index(StableIValue value) {
   return -1;
 }
 
+// torch passes None for a required tensor as an undefined one.
+template <typename T>
+bool peek_missing(StableIValue value) {
+  bool defined = true;
+  if constexpr (std::is_same_v<T, Tensor>) aoti_torch_is_defined(read<AtenTensorHandle>(value), &defined);
+  return !defined;
+}
+
 inline void give(StableIValue* stack, Tensor tensor) { *stack = reinterpret_cast<uintptr_t>(tensor.release()); }
 
 template <typename... Tensors>
@@ -85,6 +93,8 @@ void give(StableIValue* stack, std::tuple<Tensors...> tensors) {
 template <typename Result, typename... Params, size_t... kIndex>
 void run(Result (*function)(const Call&, Params...), const std::string& op, const std::string& overload,
          StableIValue* stack, std::index_sequence<kIndex...>) {
+  // The twin knows the arguments' names, and refuses the call.
+  if ((peek_missing<std::decay_t<Params>>(stack[kIndex]) || ...)) return run_torch_tier(op, overload, stack);
   int index = -1;  // of the first argument on a GPU; the dispatcher saw one
   ((index = index >= 0 ? index : peek_cuda_index<std::decay_t<Params>>(stack[kIndex])), ...);
   const DeviceGuard guard(index);
