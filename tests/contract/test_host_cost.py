@@ -7,19 +7,14 @@ import torch
 
 import ex_kernels
 from cases.moe import FORWARD
-from support import tier
+from support import Maker, tier
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "function", [torch.ops.ex.fused_moe_forward, ex_kernels.fused_moe_forward], ids=["op", "function"]
-)
-def test_one_token_costs_under_30_us(cuda, function):
-    if tier(cuda) == "torch":
+def assert_under_30_us(device, function, *arguments):
+    if tier(device) == "torch":
         pytest.skip("the budget is the kernels'")
-    named = FORWARD.seeded(cuda, size=1)
-    arguments = [named[name] for name in ("hidden", "router_logits", "w13", "w2", "topk", "num_experts")]
 
     def microseconds(calls=100):  # too few to fill the launch queue, so the host never waits for the GPU
         torch.cuda.synchronize()
@@ -32,3 +27,17 @@ def test_one_token_costs_under_30_us(cuda, function):
         best = min(microseconds() for _ in range(30))
     print(f"{best:.1f} us a call")
     assert best <= 30
+
+
+@pytest.mark.parametrize(
+    "function", [torch.ops.ex.fused_moe_forward, ex_kernels.fused_moe_forward], ids=["op", "function"]
+)
+def test_one_token_costs_under_30_us(cuda, function):
+    named = FORWARD.seeded(cuda, size=1)
+    arguments = [named[name] for name in ("hidden", "router_logits", "w13", "w2", "topk", "num_experts")]
+    assert_under_30_us(cuda, function, *arguments)
+
+
+def test_one_row_of_a_packed_linear_costs_under_30_us(cuda):
+    make = Maker(cuda)
+    assert_under_30_us(cuda, ex_kernels.linear, make.normal(1, 64), ex_kernels.quantize(make.normal(64, 64), "nvfp4"))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from ex_kernels import QuantizedWeight
@@ -35,6 +36,31 @@ SCHEMES = [
     Scheme("mxfp4"),
     Scheme("nvfp4"),
 ]
+OTHER_GROUPS = [
+    Scheme("int4", 64),
+    Scheme("int4", 128, True),
+    Scheme("int8", 32),
+    Scheme("int8", 32, True),
+    Scheme("int8", 64, True),
+    Scheme("int8", 128),
+    Scheme("fp8", 32),
+    Scheme("fp8", 64),
+]
+
+
+def each_scheme(schemes=SCHEMES):
+    return pytest.mark.parametrize("scheme", schemes, ids=str)
+
+
+def assert_at_each(counts, check):
+    """Runs `check(count)` to the end of the list, so that a failure tells which kernels are wrong."""
+    failures = {}
+    for count in counts:
+        try:
+            check(count)
+        except AssertionError as failure:
+            failures[count] = failure
+    assert not failures, f"wrong at {list(failures)} of {list(counts)}; the first: {next(iter(failures.values()))}"
 
 
 def random_weight(make, scheme, experts, rows, k, global_entries=1):

@@ -12,9 +12,8 @@ from torch._subclasses import FakeTensorMode
 
 from ex_kernels import Int4Weight, QuantizedWeight, quantize
 from support import Maker, assert_same_bits
-from support.quant import E2M1, E4M3, SCHEMES, Scheme, assert_same_weight, random_weight
+from support.quant import E2M1, E4M3, SCHEMES, Scheme, assert_same_weight, each_scheme, random_weight
 
-EACH_SCHEME = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 BOTH_SHAPES = pytest.mark.parametrize("matrix", [False, True], ids=["experts", "matrix"])
 
 
@@ -41,14 +40,14 @@ def documented_value(weight, expert, n, k):
     return (code - (2 ** (bits - 1) if weight.zeros is None else weight.zeros[group].item())) * scale
 
 
-@EACH_SCHEME
+@each_scheme()
 def test_values_lie_where_the_docs_say(device, scheme):
     weight = small_weight(scheme)
     values = [[[documented_value(weight, e, n, k) for k in range(160)] for n in range(6)] for e in range(2)]
     assert torch.equal(weight.to(device).dequantize().cpu(), torch.tensor(values).bfloat16())
 
 
-@EACH_SCHEME
+@each_scheme()
 @BOTH_SHAPES
 def test_moving_keeps_the_values(device, scheme, matrix):
     weight = small_weight(scheme, matrix)
@@ -72,7 +71,7 @@ def test_float16_refuses_the_scales_that_it_cannot_take(format, message):
         weight.to(torch.float16)
 
 
-@EACH_SCHEME
+@each_scheme()
 @pytest.mark.parametrize(
     ("dim", "indices"),
     [
@@ -162,7 +161,7 @@ def through_pickle(weight):
     return pickle.loads(pickle.dumps(weight))
 
 
-@EACH_SCHEME
+@each_scheme()
 @BOTH_SHAPES
 def test_saving_and_loading(device, scheme, matrix):
     weight = small_weight(scheme, matrix, device)
@@ -174,7 +173,7 @@ def test_pickles_name_the_released_class():
     assert b"ex_kernels.int4.weight\nInt4Weight" in pickle.dumps(small_weight(SCHEMES[0]), protocol=2)
 
 
-@EACH_SCHEME
+@each_scheme()
 @BOTH_SHAPES
 def test_meta_weights_keep_all_but_their_values(scheme, matrix):
     weight = small_weight(scheme, matrix)
@@ -194,7 +193,7 @@ def test_meta_weights_keep_all_but_their_values(scheme, matrix):
     assert repr(rounded) == repr(meta)
 
 
-@EACH_SCHEME
+@each_scheme()
 def test_fake_weights_load(scheme):
     weight = small_weight(scheme)
     state = weight.state_dict()

@@ -9,9 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ex_kernels import QuantizedWeight, quantize, quantize_int4
 from ex_kernels.quant import float_codes, layout
 from support import Maker, assert_same_bits
-from support.quant import E2M1, E4M3, SCHEMES, assert_same_weight
+from support.quant import E2M1, E4M3, assert_same_weight, each_scheme
 
-EACH_SCHEME = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 # The largest error as a share of the group's largest value, and the error's norm on normal values as a share of theirs.
 WORST = {"int4": 1 / 15, "int8": 1 / 255, "fp8": 1 / 28, "mxfp4": 1 / 4, "nvfp4": 0.18}
 USUAL = {"int4": 0.115, "int8": 0.0075, "fp8": 0.027, "mxfp4": 0.115, "nvfp4": 0.098}
@@ -28,7 +27,7 @@ def assert_near(weight, quantized):
     assert ((result - values).abs() <= allowed).all()
 
 
-@EACH_SCHEME
+@each_scheme()
 @pytest.mark.parametrize("shape", [(3, 37, 256), (50, 2880), (1, 200, 32)], ids=str)
 def test_normal_values(device, dtype, scheme, shape):
     weight = Maker(device, dtype).normal(*shape, scale=0.02)
@@ -41,7 +40,7 @@ def test_normal_values(device, dtype, scheme, shape):
     assert_same_bits(weight, before)
 
 
-@EACH_SCHEME
+@each_scheme()
 def test_constant_tiny_and_lopsided_experts(device, dtype, scheme):
     noise = Maker(device, dtype).normal(4, 128)
     sizes = [noise * size for size in (0, 1e-6, 1e-5, 1e-3, 1e3)]
@@ -52,7 +51,7 @@ def test_constant_tiny_and_lopsided_experts(device, dtype, scheme):
     assert not quantized.dequantize()[0].any()
 
 
-@EACH_SCHEME
+@each_scheme()
 def test_the_largest_values_stay_finite(device, dtype, scheme):
     top = torch.finfo(dtype).max
     rows = Maker(device, dtype).floats([[top, -top] * 16, [top, 0] * 16, [-top, top / 3] * 16])
@@ -105,7 +104,7 @@ def test_bits_a_weight(format, bits):
     assert 8 * quantize(weight, format).nbytes / weight.numel() == pytest.approx(bits, abs=1e-3)
 
 
-@EACH_SCHEME
+@each_scheme()
 def test_pieces_strides_and_other_experts_change_nothing(make, scheme, monkeypatch):
     weight = make.normal(5, 160, 10).mT * make.floats([1, 8, 0.1, 2, 1])[:, None, None]
     expected = QuantizedWeight.cat([rounded(expert.contiguous(), scheme) for expert in weight])
@@ -117,7 +116,7 @@ def test_pieces_strides_and_other_experts_change_nothing(make, scheme, monkeypat
         assert_same_bits(expected.dequantize(), values)
 
 
-@EACH_SCHEME
+@each_scheme()
 def test_temporaries_are_bounded(scheme, monkeypatch):
     monkeypatch.setattr(layout, "_CPU_PIECE", 4096)
     weight, sizes = Maker("cpu").normal(100, 256), []
@@ -134,7 +133,7 @@ def test_temporaries_are_bounded(scheme, monkeypatch):
     assert max(sizes) == 4096
 
 
-@EACH_SCHEME
+@each_scheme()
 @pytest.mark.parametrize("shape", [(0, 4, 128), (2, 0, 128), (2, 4, 0), (0, 32)], ids=str)
 def test_empty_weights(make, scheme, shape):
     quantized = rounded(make.normal(*shape), scheme)
