@@ -7,6 +7,7 @@ pytest.importorskip("transformers.models")
 pytest.importorskip("peft")
 
 import peft
+import safetensors.torch
 
 from ex_kernels.transformers import patch
 from support.model_logits import experts_of, logits_in_chunks, worst_error
@@ -79,6 +80,28 @@ def test_a_4_bit_model_takes_an_adapter_for_its_attention(load, tmp_path):
     for theirs, ours in zip(experts_of(stock), experts_of(model), strict=True):
         theirs.gate_up_proj.data, theirs.down_proj.data = ours.w13.dequantize(), ours.w2.dequantize()
     assert worst_error(logits(load(model, tmp_path)), logits(stock)) < 5e-5
+
+
+@each_loader
+@pytest.mark.parametrize(
+    ("family", "block", "names"),
+    [("qwen3_moe", "mlp", ["gate_proj", "up_proj", "down_proj"]), ("mixtral", "block_sparse_moe", ["w1", "w3", "w2"])],
+)
+def test_one_with_layers_for_each_expert_is_refused_too(family, block, names, load, tmp_path):
+    """As peft wrote them for transformers 4, where an expert was three linear layers."""
+    sizes = {"self_attn.q_proj": (128, tiny_model(family).model.layers[0].self_attn.q_proj.out_features)}
+    for name, size in zip(names, [(128, 64), (128, 64), (64, 128)], strict=True):
+        sizes |= {f"{block}.experts.{expert}.{name}": size for expert in range(8)}
+    tensors = {
+        f"base_model.model.model.layers.{layer}.{name}.lora_{half}.weight": torch.ones(shape)
+        for layer in range(2)
+        for name, (inputs, outputs) in sizes.items()
+        for half, shape in (("A", (4, inputs)), ("B", (outputs, 4)))
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    peft.LoraConfig(r=4, target_modules=["q_proj", *names]).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        load(quantised(family), tmp_path)
 
 
 def test_a_second_adapter_is_refused_too(tmp_path):

@@ -171,6 +171,16 @@ def test_a_stop_token_and_a_second_turn(device, passes, family):
         assert torch.equal(rest, whole)
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_prompt_in_chunks(device, passes, size):
+    """The chunks come to our step as well."""
+    model = patch(tiny_model("qwen3_moe", device, usual_dtype(device)))
+    ours = generate(model, (9,), prefill_chunk_size=size).logits[0]
+    assert passes[-2:] == ["own", "own"]
+    whole = generate(model, (9,)).logits[0]
+    assert (ours - whole).norm() < (2e-5 if model.dtype == torch.float32 else 0.2) * whole.norm()
+
+
 def test_graphs_share_their_memory(cuda):
     if tier(cuda) == "torch":
         pytest.skip("needs compiled kernels")

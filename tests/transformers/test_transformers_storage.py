@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import logging
 import pickle
 
@@ -95,6 +96,28 @@ def test_experts_in_another_dtype_run_on_our_op(device, family, theirs, caplog):
     assert caplog.messages == [
         f"ex_kernels converts the experts' weights from {str(theirs)[6:]} to float16, the dtype of the model."
     ]
+
+
+def test_gpt_oss_as_transformers_unpacks_it(tmp_path):
+    pytest.importorskip("accelerate")
+    tiny_model("gpt_oss").save_pretrained(tmp_path)
+    state, generator = safetensors.torch.load_file(tmp_path / "model.safetensors"), torch.Generator().manual_seed(0)
+    for key in [key for key in state if key.endswith("_proj")]:
+        experts, inputs, outputs = state.pop(key).shape
+        shape = (experts, outputs, inputs // 32)
+        state[f"{key}_blocks"] = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        state[f"{key}_scales"] = torch.full(shape, 127 - 5, dtype=torch.uint8)
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model, stock = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, dtype=dtype, quantization_config=transformers.Mxfp4Config(dequantize=True)
+        )
+        for dtype in (torch.float16, torch.float32)
+    )
+    calls = assert_logits_match(patch(model), with_experts_in(stock, torch.float32))
+    assert calls["fused_experts"] == 2 * len(CHUNKS)
 
 
 def test_experts_in_another_dtype_are_quantised_in_the_models():
