@@ -7,7 +7,7 @@ from pathlib import Path
 
 import race_rows
 import torch
-from results import TITLES
+from results import TITLES, check_json_path
 from vllm_kernels import VERSION, Vllm
 
 from ex_kernels._checks import dtype_name
@@ -40,8 +40,7 @@ def _race(options: argparse.Namespace) -> bool:
     vllm = Vllm(options.vllm)
     if missing := vllm.missing_files():
         raise Refusal(f"{options.vllm} has no {missing[0]}, but needs the unpacked wheel of vLLM {VERSION}")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        raise Refusal(f"--json has value {options.json}, but needs a file in a folder that exists")
+    check_json_path(options.json)
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     dtype = matrix_dtype(device, options.dtype)
     plans = race_rows.plans(vllm, dtype)

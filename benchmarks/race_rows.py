@@ -10,6 +10,7 @@ from vllm_kernels import Vllm
 from ex_kernels.bench import attention, dense, moe, torch_moe
 from ex_kernels.bench.attention import Attention, Heads
 from ex_kernels.bench.case import Peers, Plan, over
+from ex_kernels.bench.command import OTHER_FORMATS
 from ex_kernels.bench.moe import Layer
 
 LAYERS = {
@@ -22,6 +23,8 @@ LAYERS = {
     "e256/4": Layer(256, 8, 2048, 128),
 }
 TOKENS = (1, 8, 64, 512, 4096, 16384)
+LINEAR_WIDTHS = ((2048, 5120), (4096, 2048), (5120, 17408), (2048, 151936))  # K, N; the last is a vocabulary
+LINEAR_ROWS = (1, 8, 48, 256, 2048)
 SKEW = 0.3  # the busiest of 128 experts gets about three times the mean, as in trained models
 LayerTokens = dict[str, Sequence[int]]
 
@@ -30,22 +33,27 @@ def _moe_groups(vllm: Vllm, dtype: torch.dtype) -> dict[str, list[Plan]]:
     def peers(batches: Sequence[torch_moe.Batch]) -> Peers:
         return {**vllm.layer(batches), **torch_moe.grouped_peer(batches)}
 
-    def rows(build: partial, layers: LayerTokens) -> list[Plan]:
+    def rows(build: partial, layers: LayerTokens, label: str = "") -> list[Plan]:
         return [
-            Plan(f"{name} T={tokens}", partial(build, layer=LAYERS[name], tokens=tokens))
+            Plan(f"{label}{name} T={tokens}", partial(build, layer=LAYERS[name], tokens=tokens))
             for name, counts in layers.items()
             for tokens in counts
         ]
 
+    def packed(format: str, dtype: torch.dtype) -> partial:
+        marlin = partial(vllm.marlin, format=format)
+        return partial(moe.packed_case, dtype=dtype, format=format, peers=marlin, check_peers=False)
+
     plain = partial(moe.layer_case, dtype=dtype, peers=peers)
-    int4 = partial(moe.int4_case, dtype=torch.float16, peers=vllm.marlin, check_peers=False)
+    packed_layers: LayerTokens = dict.fromkeys(("qwen3-30b", "e256"), TOKENS[:4])
     return {
         "moe": rows(plain, {**dict.fromkeys(("e64", "qwen3-30b", "e256", "mixtral"), TOKENS), "wide": [1]}),
         "moe-fp16": rows(partial(plain, dtype=torch.float16), {"qwen3-30b": [1, 64, 4096], "mixtral": [8, 512]}),
         "moe-skewed": rows(partial(plain, skew=SKEW), dict.fromkeys(("e64", "qwen3-30b"), (64, 512, 4096))),
         "moe-odd": rows(plain, {"qwen3-30b": [3, 23, 200, 1100, 3000], "mixtral": [5, 100, 700]}),
         "moe-narrow": rows(plain, dict.fromkeys(("qwen3-30b/4", "e256/4"), (1, 64, 512, 4096))),
-        "int4": rows(int4, dict.fromkeys(("qwen3-30b", "e256", "mixtral"), TOKENS[:-1])),
+        "int4": rows(packed("int4", torch.float16), dict.fromkeys(("qwen3-30b", "e256", "mixtral"), TOKENS[:-1])),
+        "formats": [plan for name in OTHER_FORMATS for plan in rows(packed(name, dtype), packed_layers, f"{name} ")],
     }
 
 
@@ -95,11 +103,17 @@ def _small_groups(vllm: Vllm) -> dict[str, list[Plan]]:
         gemm = partial(dense.gemm_case, dtype=torch.float16, as_linear=as_linear)
         return [Plan(f"{m}x{k}x{n}", partial(gemm, m=m, k=k, n=n)) for m, k, n in shapes]
 
+    def linears(widths: Sequence[tuple[int, int]], **options: object) -> list[Plan]:
+        linear = partial(dense.linear_case, dtype=torch.float16, **options)
+        return [Plan(f"{m}x{k}x{n}", partial(linear, m=m, k=k, n=n)) for k, n in widths for m in LINEAR_ROWS]
+
     route = partial(moe.route_case, topk=8, peers=vllm.route)
     norm = partial(dense.norm_case, dtype=torch.float16, peers=norm_peers)
     return {
         "hgemm": gemms((1, 16, 256), as_linear=False),
         "hgemm-linear": gemms((1, 16, 64, 256), as_linear=True),
+        "linear": linears(LINEAR_WIDTHS),
+        "linear4": linears(LINEAR_WIDTHS[:-1], format="int4", peers=vllm.linear_int4, check_peers=False),
         "route": [
             Plan(f"T={t} E={e}", partial(route, tokens=t, experts=e)) for t, e in ((1, 64), (64, 128), (16384, 256))
         ],

@@ -1,9 +1,10 @@
-"""The race's groups by name, and the reading of its JSON files."""
+"""The race's groups by name, and its JSON files."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from ex_kernels.bench.command import Refusal
 from ex_kernels.bench.report import Report, Row
 
 TITLES = {
@@ -13,9 +14,12 @@ TITLES = {
     "moe-odd": "Expert layer, odd token counts",
     "moe-narrow": "Expert layer, narrow shards",
     "int4": "Expert layer, 4-bit",
+    "formats": "Expert layer, other formats",
     "route": "Routing",
     "hgemm": "Dense GEMM",
     "hgemm-linear": "Dense GEMM, nn.Linear layout",
+    "linear": "Linear layer",
+    "linear4": "Linear layer, 4-bit",
     "decode": "Decode attention",
     "decode-odd": "Decode attention, odd batches",
     "prefill": "Prefill attention",
@@ -26,6 +30,11 @@ TITLES = {
 
 def peer_names(rows: Sequence[Row]) -> str:
     return ", ".join(dict.fromkeys(peer for row in rows for peer in row.peers))
+
+
+def check_json_path(path: Path | None) -> None:
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise Refusal(f"--json has value {path}, but needs a file in a folder that exists")
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:

@@ -16,20 +16,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm_packed import (
+    MARLIN_SETTINGS,
+    MarlinWeight,
+    machete_codes,
+    machete_linear,
+    marlin_linear,
+    marlin_locks,
+    marlin_weight,
+)
 
 from ex_kernels.bench.attention import BLOCK_SIZE, Attention
-from ex_kernels.bench.case import Peers, over
-from ex_kernels.bench.dense import Norm
+from ex_kernels.bench.case import Peers, Unsuitable, over
+from ex_kernels.bench.dense import Linear, Norm
 from ex_kernels.bench.inputs import cold_copies
 from ex_kernels.bench.torch_moe import Batch
 
 VERSION = "0.22.0"
 LIBRARIES = ("vllm/_moe_C.abi3.so", "vllm/_C_stable_libtorch.abi3.so", "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so")
+DENSE_LIBRARY = "vllm/_C.abi3.so"  # loaded only for the rows that need it
 MOE_SOURCE = "vllm/model_executor/layers/fused_moe/fused_moe.py"
 MOE_FUNCTIONS = ("fused_moe_kernel", "write_zeros_to_output", "invoke_fused_moe_triton_kernel", "get_default_config")
 TUNED_CARDS = {"H100": "NVIDIA_H100_80GB_HBM3", "H200": "NVIDIA_H200"}
-MARLIN_GROUP = 128
-MARLIN_UINT4B8 = (4 << 8) | (8 << 17) | (1 << 50)  # ScalarType.id: 4 bits, a bias of 8, IEEE's NaN rule
 Tiling = dict[str, int]
 
 
@@ -62,39 +70,22 @@ def _summed(by_slot: Tensor, batch: Batch) -> Tensor:
     return out
 
 
-def _marlin_weight(like: Tensor) -> tuple[Tensor, Tensor]:
-    """Random codes and scales in Marlin's layout, for a weight of the shape of `like`."""
-    experts, n, k = like.shape
-    codes = like.new_empty((experts, k // 16, n * 8), dtype=torch.uint8).random_().view(torch.int32)
-    return codes, like.new_empty(experts, k // MARLIN_GROUP, n).uniform_(0, k**-0.5 / 4)
-
-
-def _marlin_layer(batch: Batch, w13: tuple[Tensor, Tensor], w2: tuple[Tensor, Tensor], locks: Tensor) -> Tensor:
+def _marlin_layer(batch: Batch, w13: MarlinWeight, w2: MarlinWeight, locks: Tensor) -> Tensor:
     experts, slots = len(batch.w2), len(batch.hidden) * batch.topk
     block = min((size for size in (8, 16, 32, 48) if slots / experts / size < 0.9), default=64)
     weights, ids = _route(batch.logits, batch.topk)
     blocks = _align(ids, experts, block)
 
-    def product(rows: Tensor, codes: Tensor, scales: Tensor, last: bool) -> Tensor:
+    def product(rows: Tensor, weight: MarlinWeight, last: bool) -> Tensor:
+        codes, scales, global_scale, type_id = weight
         (m, k), n = rows.shape, scales.shape[-1]
-        operands = (rows, rows.new_empty(slots, n), codes, None, scales, None, None, None, None, None, locks)
-        routing = (*blocks, weights, block, 1 if last else batch.topk, last)
-        whole_k, atomic_add, float32_sums, float_zeros, automatic_tiles = True, False, True, False, (-1, -1, -1)
+        operands = (rows, rows.new_empty(slots, n), codes, None, scales, None, global_scale, None, None, None, locks)
+        routing, automatic_tiles = (*blocks, weights, block, 1 if last else batch.topk, last), (-1, -1, -1)
         return torch.ops._moe_C.moe_wna16_marlin_gemm(
-            *operands,
-            *routing,
-            MARLIN_UINT4B8,
-            m,
-            n,
-            k,
-            whole_k,
-            atomic_add,
-            float32_sums,
-            float_zeros,
-            *automatic_tiles,
+            *operands, *routing, type_id, m, n, k, *MARLIN_SETTINGS, *automatic_tiles
         )
 
-    return _summed(product(_gated(product(batch.hidden, *w13, last=False)), *w2, last=True), batch)
+    return _summed(product(_gated(product(batch.hidden, w13, last=False)), w2, last=True), batch)
 
 
 def _fa3_schedule(batch: Attention) -> Tensor:
@@ -199,16 +190,28 @@ class Vllm:
         tilings = self.tilings(batches[0]).items()
         return {f"vLLM/{name}": over(batches, partial(self._triton_layer, tiling=tiling)) for name, tiling in tilings}
 
-    def marlin(self, batches: Sequence[Batch]) -> Peers:
+    def marlin(self, batches: Sequence[Batch], format: str) -> Peers:
         """It runs on random weights of its own, so its results cannot be checked."""
-        w13, w2 = batches[0].w13, batches[0].w2
-        copies = [
-            (_marlin_weight(w13), _marlin_weight(w2))
-            for _ in range(cold_copies(3 * w2.numel() * (0.5 + 2 / MARLIN_GROUP)))
-        ]
-        locks = w2.new_zeros(4 * torch.cuda.get_device_properties(w2.device).multi_processor_count, dtype=torch.int32)
+
+        def pair() -> list[MarlinWeight]:
+            return [marlin_weight(batches[0].w13, format), marlin_weight(batches[0].w2, format)]
+
+        copies, locks = [pair()], marlin_locks(batches[0].w2)
+        copies += [pair() for _ in range(cold_copies(sum(weight.nbytes for weight in copies[0])) - 1)]
         calls = [partial(_marlin_layer, batch, *copies[i % len(copies)], locks) for i, batch in enumerate(batches)]
         return {"Marlin": calls}
+
+    def linear_int4(self, sets: Sequence[Linear]) -> Peers:
+        """Like `marlin`, on random weights of their own."""
+        try:
+            torch.ops.load_library(str(self._root / DENSE_LIBRARY))
+        except OSError:
+            raise Unsuitable(f"{DENSE_LIBRARY} is missing or does not load") from None
+        pairs, locks = [(x, marlin_weight(weight, "int4")) for x, weight, _ in sets], marlin_locks(sets[0].x)
+        return {
+            "Marlin": [partial(marlin_linear, x, weight, locks) for x, weight in pairs],
+            "Machete": [partial(machete_linear, x, machete_codes(weight), weight) for x, weight in pairs],
+        }
 
     def route(self, sets: Sequence[Tensor], topk: int) -> Peers:
         return {"vLLM": over(sets, partial(_route, topk=topk))}

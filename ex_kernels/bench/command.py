@@ -16,7 +16,9 @@ from ex_kernels.bench.case import Plan
 from ex_kernels.bench.options import shape_flags, shape_problem
 from ex_kernels.bench.report import markdown
 from ex_kernels.bench.runner import Runner
+from ex_kernels.quant import FORMATS
 
+OTHER_FORMATS = sorted(set(FORMATS) - {"int4"})  # which has a group of its own
 DECODE_BATCHES = (1, 8, 64)
 PREFILL_BATCHES = (1, 8)  # which share `--context` tokens
 
@@ -53,11 +55,12 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
     layer = moe.Layer(options.experts, options.topk, options.hidden, options.intermediate)
     heads = attention.Heads(options.heads, options.kv_heads, options.head_size)
     experts = partial(moe.layer_case, layer=layer, dtype=dtype, peers=torch_moe.layer_peers)
-    int4 = partial(moe.int4_case, layer=layer, dtype=dtype, peers=torch_moe.layer_peers)
+    packed = partial(moe.packed_case, layer=layer, dtype=dtype, peers=torch_moe.layer_peers)
     token = partial(moe.token_case, layer=layer, dtype=dtype)
     route = partial(moe.route_case, experts=layer.experts, topk=layer.topk, peers=torch_moe.route_peers)
     k, n = layer.hidden, heads.query * heads.size  # the query projection
     gemm = partial(dense.gemm_case, k=k, n=n, dtype=dtype, as_linear=True)
+    linear = partial(dense.linear_case, k=k, n=n, dtype=dtype)
     attend = partial(attention.attention_case, heads=heads, dtype=dtype)
     decode = partial(attend, queries=1, peers=attention.decode_peers, paged=True)
     prefill = partial(attend, peers=attention.prefill_peers, paged=False)
@@ -66,10 +69,16 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
     prompts = [(batch, context // batch) for batch in PREFILL_BATCHES if batch <= context]
     groups = {
         "moe": [Plan(f"T={t}", partial(experts, tokens=t)) for t in tokens],
-        "int4": [Plan(f"T={t}", partial(int4, tokens=t)) for t in tokens],
+        "int4": [Plan(f"T={t}", partial(packed, format="int4", tokens=t)) for t in tokens],
+        "formats": [Plan(f"{f} T={t}", partial(packed, format=f, tokens=t)) for f in OTHER_FORMATS for t in tokens],
         "moe_decode": [Plan("in a graph", partial(token, eager=False)), Plan("eager", partial(token, eager=True))],
         "route": [Plan(f"T={t}", partial(route, tokens=t)) for t in tokens],
         "hgemm": [Plan(f"{t}x{k}x{n}", partial(gemm, m=t)) for t in tokens],
+        "linear": [
+            Plan(f"{f or '16-bit'} {t}x{k}x{n}", partial(linear, format=f, m=t))
+            for f in (None, "int4", *OTHER_FORMATS)
+            for t in tokens
+        ],
         "decode": [Plan(f"B={b} L={context}", partial(decode, lengths=[context] * b)) for b in DECODE_BATCHES],
         "prefill": [Plan(f"B={b} L={q}", partial(prefill, lengths=[q] * b, queries=q)) for b, q in prompts],
         "norm": [Plan(f"{t}x{layer.hidden}", partial(norm, rows=t)) for t in tokens],

@@ -13,11 +13,11 @@ from torch import Tensor
 
 import ex_kernels
 from ex_kernels.bench import torch_moe
-from ex_kernels.bench.case import Case, Peers, Unsuitable, over
+from ex_kernels.bench.case import Case, Peers, over
 from ex_kernels.bench.inputs import MAX_SETS, Source, cold_copies
+from ex_kernels.bench.packing import packed_bytes, packer
 from ex_kernels.bench.torch_moe import Batch, Token
 
-INT4_GROUPS = (128, 64, 32)
 MoePeers = Callable[[Sequence[Batch]], Peers]
 
 
@@ -75,23 +75,26 @@ def layer_case(
     return Case(*_work(layer, batches, 2), over(batches, ours), peers(batches))
 
 
-def int4_case(
-    source: Source, layer: Layer, tokens: int, dtype: torch.dtype, peers: MoePeers, check_peers: bool = True
+def packed_case(
+    source: Source,
+    layer: Layer,
+    tokens: int,
+    dtype: torch.dtype,
+    peers: MoePeers,
+    format: str,
+    check_peers: bool = True,
 ) -> Case:
     """The peers' batches hold the dequantized weights."""
-    group = next((size for size in INT4_GROUPS if layer.hidden % size == layer.intermediate % size == 0), None)
-    if group is None:
-        raise Unsuitable(f"4-bit weights need hidden and intermediate sizes that are multiples of {INT4_GROUPS[-1]}")
-    bytes_per_parameter = 0.5 + 2 / group
+    pack = packer(format, layer.hidden, layer.intermediate)
+    size = sum(packed_bytes(pack, *shape) for shape in layer.weight_shapes)
+    bytes_per_parameter = size / (layer.experts * layer.expert_parameters)
 
-    def make_weights() -> tuple[list[list[ex_kernels.Int4Weight]], list[list[Tensor]]]:
-        packed = [
-            [ex_kernels.quantize_int4(source.weight(dtype, *shape), group) for shape in layer.weight_shapes]
-            for _ in range(cold_copies(layer.experts * layer.expert_parameters * bytes_per_parameter))
-        ]
+    def make_weights() -> tuple[list[list[ex_kernels.QuantizedWeight]], list[list[Tensor]]]:
+        copies = range(cold_copies(size))
+        packed = [[pack(source.weight(dtype, *shape)) for shape in layer.weight_shapes] for _ in copies]
         return packed, [[weight.dequantize() for weight in pair] for pair in packed]
 
-    packed, dequantized = source.kept((layer, dtype, group), make_weights)
+    packed, dequantized = source.kept((layer, dtype, format), make_weights)
     batches = _batches(source, layer, tokens, dequantized)
     ours = [
         partial(ex_kernels.moe_forward, batch.hidden, batch.logits, w13, w2, layer.topk)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ex_kernels.attention import MAX_HEAD_SIZE
 from ex_kernels.routing import MAX_EXPERTS, MAX_TOPK
 
-GROUPS = ("moe", "int4", "moe_decode", "route", "hgemm", "decode", "prefill", "norm")
+GROUPS = ("moe", "int4", "formats", "moe_decode", "route", "hgemm", "linear", "decode", "prefill", "norm")
 MAX_COUNT = 2**20
 Item = TypeVar("Item")
 
@@ -38,6 +38,9 @@ def _listed(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return lambda text: list(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
 
 
+counts = _listed(_whole(1, MAX_COUNT))
+
+
 def add_only(parser: argparse.ArgumentParser, groups: Collection[str]) -> None:
     def group(text: str) -> str:
         if text not in groups:
@@ -54,7 +57,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown tables")
     parser.add_argument("--dtype", choices=("float16", "bfloat16"), help="default: bfloat16 if the GPU has it")
     parser.add_argument(
-        "--tokens", type=_listed(count), default="1,8,64,512,4096", metavar="N,...", help="batch sizes" + default
+        "--tokens", type=counts, default="1,8,64,512,4096", metavar="N,...", help="batch sizes" + default
     )
     parser.add_argument("--context", type=count, default=4096, metavar="N", help="attention's length" + default)
     shape = parser.add_argument_group("the model's shape (default: Qwen3-30B-A3B)")

@@ -9,39 +9,22 @@ import torch
 
 import ex_kernels
 from ex_kernels.__main__ import main
-from ex_kernels.bench import attention, command, inputs, moe, report, runner, timing, torch_moe
+from ex_kernels.bench import attention, command, inputs, moe, report, timing, torch_moe
 from ex_kernels.bench.options import GROUPS
 from ex_kernels.bench.report import OURS, Report, Row
 from support import tier
+from support.stopwatch import time_on_the_cpu
 
 SMALL = ["--experts=8", "--topk=2", "--hidden=64", "--intermediate=96", "--heads=4", "--kv-heads=2", "--head-size=16"]
 SMALL += ["--tokens=1,9", "--context=24"]
 CPU = inputs.Source(torch.device("cpu"))
 
 
-class CpuStopwatch:
-    """Runs each entrant once, and says that ours takes 4 us and every peer 10."""
-
-    def __init__(self, source):
-        pass
-
-    def prepare(self, calls, eager):
-        return None, tuple(output.clone() for output in timing.as_tensors(calls[-1]()))
-
-    def microseconds(self, laps):
-        return {name: 4.0 if name == OURS else 10.0 for name in laps}
-
-    def ceilings(self):
-        return timing.Ceilings(bytes_per_us=1e3, flop_per_us=1e6)
-
-
 @pytest.fixture
 def bench(monkeypatch, capsys):
-    monkeypatch.setattr(inputs, "COLD_BYTES", 1000)
-    monkeypatch.setattr(runner, "Stopwatch", CpuStopwatch)
+    time_on_the_cpu(monkeypatch)
     monkeypatch.setattr(command, "matrix_dtype", lambda device, wanted: getattr(torch, wanted or "float16"))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "stand-in")
     return lambda *flags: (main(["bench", "--device=cpu", *SMALL, *flags]), *capsys.readouterr())
 
 
@@ -105,7 +88,7 @@ def test_a_row_that_does_not_fit_is_skipped(bench, monkeypatch):
 
 
 def test_a_run_that_measures_nothing_fails(bench):
-    status, output, _ = bench("--only=int4", "--hidden=72")
+    status, output, _ = bench("--only=int4,formats", "--hidden=72")
     assert status == 1
     assert "multiples of 32" in output
 
@@ -149,14 +132,15 @@ def test_the_dtype_follows_the_tier(monkeypatch):
         dtype("torch", None)
 
 
-def test_the_floor_counts_only_the_experts_in_use():
+def test_the_floor_counts_only_the_experts_in_use(monkeypatch):
+    monkeypatch.setattr(inputs, "COLD_BYTES", 1000)
     layer = moe.Layer(experts=64, topk=2, hidden=32, intermediate=64)
-    plain, int4 = (
-        build(CPU, layer, 1, torch.float16, torch_moe.layer_peers) for build in (moe.layer_case, moe.int4_case)
-    )
+    arguments = CPU, layer, 1, torch.float16, torch_moe.layer_peers
+    plain, int4, mxfp4 = moe.layer_case(*arguments), *(moe.packed_case(*arguments, name) for name in ("int4", "mxfp4"))
     parameters, token_bytes = 2 * 3 * 32 * 64, 2 * 2 * 32
     assert (plain.bytes, plain.flop) == (2 * parameters + token_bytes, 2 * parameters)
     assert int4.bytes == parameters / 2 + 2 * parameters / 32 + token_bytes
+    assert mxfp4.bytes == parameters / 2 + parameters / 32 + token_bytes
 
 
 def test_a_layer_that_would_stay_in_the_cache_is_copied():

@@ -10,8 +10,10 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+import ex_kernels
 from ex_kernels.bench.inputs import Source
 from ex_kernels.bench.report import OURS, Report, Row
+from support.stopwatch import time_on_the_cpu
 
 FOLDER = Path(__file__).resolve().parents[2] / "benchmarks"
 SETUP = {"MoE dtype": "bfloat16", "vLLM": "0.22.0"}
@@ -123,3 +125,38 @@ def test_bad_results_draw_nothing(scripts, save, tmp_path, capsys):
     assert "they differ in device" in refusal(good, save("other.json", norm, gpu="H200"))
     assert "would hide that norm 1x1 has no time" in refusal(save("failed.json", norm, Row("norm", "1x1", failed="x")))
     assert "ends in .svg" in refusal(good, output="good.json")
+
+
+def test_every_group_reaches_the_tables_and_the_chart(scripts, save, tmp_path, capsys):
+    titles = scripts.results.TITLES
+    path = save("all.json", *(row(group, "e64 T=1", 2) for group in titles))
+    scripts.tables.main([path])
+    scripts.chart.main([path, "--output", str(tmp_path / "chart.svg")])
+    tables, chart = capsys.readouterr().out, (tmp_path / "chart.svg").read_text()
+    assert [title for title in titles.values() if f"### {title}\n" not in tables or f">{title}<" not in chart] == []
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4"])
+def test_marlin_gets_as_many_bytes_as_we_do(scripts, format):
+    weight = torch.ones(2, 64, 256, dtype=torch.bfloat16)
+    theirs = scripts.vllm_packed.marlin_weight(weight, format)
+    assert theirs.nbytes == pytest.approx(ex_kernels.quantize(weight, format).nbytes, rel=0.02)
+
+
+def test_the_sweep_measures_and_saves_every_point(scripts, monkeypatch, tmp_path, capsys):
+    time_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert scripts.sweep.main([]) == 2
+    assert "needs an NVIDIA GPU" in capsys.readouterr().err
+    monkeypatch.setattr(scripts.sweep, "matrix_dtype", lambda device, wanted: torch.float16)
+    monkeypatch.setattr(scripts.sweep, "WIDTHS", {"a": (32, 24), "b": (40, 8)})
+    assert scripts.sweep.main(["--rows=1,9", "--json", str(tmp_path / "sweep.json")]) == 0
+    assert "== all: geomean 2.50, worst 2.50\n== 0 of 12 points under 0.9" in capsys.readouterr().out
+    assert len(Report.from_json((tmp_path / "sweep.json").read_text()).rows) == 12
+
+
+def test_the_sweep_lists_its_cliffs(scripts):
+    rows = [row("hgemm", "1x8x8", 1.6), row("hgemm", "9x8x8", 0.8), row("linear", "65x8x8", 0.4)]
+    findings = scripts.sweep.findings(Report("H100", {}, 3e6, 7e8, rows))
+    assert [case for case in ("1x8x8", "9x8x8", "65x8x8") if f"| {case} " in findings] == ["9x8x8", "65x8x8"]
+    assert findings.endswith("all: geomean 0.80, worst 0.40\n== 2 of 3 points under 0.9; the worst is linear 65x8x8")
