@@ -20,6 +20,7 @@ def quantize_int4(weight: Tensor, group_size: int = 128, *, symmetric: bool = Tr
         symmetric: False gives each group a zero point too, which suits weights that are not centred on 0.
     """
     call = Call("quantize_int4")
+    call.tensors(weight=weight)
     call.dtype("weight", weight, *FLOATS)
     _, _, k = call.shape("weight", weight, "E", "N", "K")
     check_group_size(call, Int4Weight, group_size)

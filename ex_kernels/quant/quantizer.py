@@ -65,8 +65,7 @@ def quantize(weight: Tensor, format: str, group_size: int | None = None, *, symm
     """
     call = Call("quantize")
     kind = check_format(call, "format", format, FORMATS)
-    if not isinstance(weight, Tensor):
-        call.refuse("weight", f"type {type(weight).__name__}", "a tensor")
+    call.tensors(weight=weight)
     call.dtype("weight", weight, *FLOATS)
     if weight.dim() not in (2, 3):
         call.refuse_shape("weight", weight, "shape [E, N, K] or [N, K]")

@@ -58,6 +58,7 @@ class QuantizedWeight:
         self.codes, self.scales, self.zeros, self.global_scales = codes, scales, zeros, global_scales
         self._dtype = None if self.scale_dtype is None else dtype
         call = Call(type(self).__name__)
+        call.tensors(**self._tensors() | {"codes": codes, "scales": scales})
         call.same_device(self._tensors())
         if self.scale_dtype is None:
             call.dtype("scales", scales, *FLOATS)

@@ -234,3 +234,8 @@ def test_a_damaged_state_is_refused(format, name, spoil, message):
 def test_a_class_refuses_the_state_of_another_format():
     with pytest.raises(RuntimeError, match="state has format int8, but needs int4 alone"):
         Int4Weight.from_state_dict(small_weight(Scheme("int8")).state_dict())
+
+
+def test_a_missing_tensor_is_named():
+    with pytest.raises(RuntimeError, match=r"^Int4Weight: scales has value None, but needs a tensor$"):
+        Int4Weight(torch.zeros(1, 2, 4, dtype=torch.int32), None)

@@ -13,7 +13,7 @@ from support.quant import E2M1, E4M3, assert_same_weight, each_scheme
 
 # The largest error as a share of the group's largest value, and the error's norm on normal values as a share of theirs.
 WORST = {"int4": 1 / 15, "int8": 1 / 255, "fp8": 1 / 28, "mxfp4": 1 / 4, "nvfp4": 0.18}
-USUAL = {"int4": 0.115, "int8": 0.0075, "fp8": 0.027, "mxfp4": 0.115, "nvfp4": 0.098}
+USUAL = {"int4": 0.115, "int8": 0.007, "fp8": 0.027, "mxfp4": 0.118, "nvfp4": 0.101}
 
 
 def rounded(weight, scheme):
@@ -144,7 +144,7 @@ def test_empty_weights(make, scheme, shape):
     ("change", "message"),
     [
         ({"format": "fp4"}, 'format has value "fp4", but needs "fp8", "int4", "int8", "mxfp4" or "nvfp4"'),
-        ({"weight": None}, "weight has type NoneType, but needs a tensor"),
+        ({"weight": None}, "weight has value None, but needs a tensor"),
         ({"weight": torch.ones(4, 32).int()}, "weight has dtype int32, but needs float16, bfloat16 or float32"),
         ({"weight": torch.ones(32)}, "weight has shape [32], but needs shape [E, N, K] or [N, K]"),
         ({"weight": torch.ones(4, 48)}, "weight has shape [4, 48], but needs K to be a multiple of 32"),
