@@ -49,10 +49,10 @@ def _layer(format: str, run: Op, taken: slice, inputs: Inputs) -> Pairs:
     w13 = _packed(inputs, format, EXPERTS, 2 * INNER, HIDDEN)
     w2 = _packed(inputs, format, EXPERTS, HIDDEN, INNER, small_groups=True)
     dense = w13.dequantize(), w2.dequantize()
+    operands = [*w13.operands][taken] + [*w2.operands][taken]
     for tokens in BATCHES:
         hidden, logits = inputs.normal(tokens, HIDDEN), inputs.normal(tokens, EXPERTS)
-        result = run(inputs, hidden, logits, *w13.operands[taken], *w2.operands[taken])
-        yield result, layer_answer(hidden, *route(logits), *dense)
+        yield run(inputs, hidden, logits, *operands), layer_answer(hidden, *route(logits), *dense)
 
 
 def _routed(op: Op, inputs: Inputs, hidden: Tensor, logits: Tensor, *operands: Any) -> Tensor:

@@ -3,6 +3,7 @@
 import os
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 WILD_INTEGER = 0x7FFF7FFF  # NaN as float32, and twice NaN as float16 or bfloat16
 LAYOUTS = ("dense", "unaligned", "padded", "ragged", "stepped", "transposed")
@@ -56,3 +57,15 @@ class Guarded:
         poison = storage.isnan() if storage.is_floating_point() else storage == _poison(storage.dtype)
         poison.as_strided(*self._place).fill_(True)
         assert poison.all(), f"written outside the view, at {((~poison).nonzero()[:8, 0] - self._place[2]).tolist()}"
+
+
+class FloatTemporaries(TorchDispatchMode):
+    """`largest` is the most elements in a float tensor that was made under this mode."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not op.is_view:
+            self.largest = max(self.largest, result.numel())
+        return result

@@ -8,11 +8,11 @@ import re
 import pytest
 import safetensors.torch
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ex_kernels import Int4Weight, quantize_int4
 from support import Maker, assert_same_bits
 from support.int4 import random_weight
+from support.memory import FloatTemporaries
 
 BOTH_KINDS = pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero_points"])
 
@@ -81,18 +81,10 @@ def test_strides_and_other_experts_change_nothing(make, symmetric):
 
 
 def test_no_float_temporary_is_larger_than_an_expert():
-    weight, sizes = Maker("cpu").normal(16, 8, 256), []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and result.is_floating_point() and not op.is_view:
-                sizes.append(result.numel())
-            return result
-
-    with Watch():
+    weight = Maker("cpu").normal(16, 8, 256)
+    with FloatTemporaries() as temporaries:
         quantize_int4(weight)
-    assert max(sizes) == weight[0].numel()
+    assert temporaries.largest == weight[0].numel()
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 128), (2, 0, 128), (2, 4, 0)], ids=str)

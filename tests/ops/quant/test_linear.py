@@ -4,7 +4,10 @@ import pytest
 import torch
 
 import ex_kernels
+from ex_kernels import QuantizedWeight
+from ex_kernels.torch_tier.gemm import multiply
 from support import Maker, assert_rows_close, assert_same_bits, matrix_dtypes
+from support.memory import FloatTemporaries
 from support.quant import OTHER_GROUPS, SCHEMES, Scheme, assert_at_each, each_scheme, random_weight
 
 ROWS = (1, 3, 8, 9, 17, 33, 48, 65, 100, 130, 257, 600, 3000)  # every kernel, and most of their tiles
@@ -85,7 +88,13 @@ def test_16_bit_weights_take_any_k(make, k, n):
 @EVERY_WEIGHT
 def test_the_torch_tier_widens_a_piece_at_a_time(scheme, monkeypatch):
     monkeypatch.setattr(ex_kernels.quant.layout, "_CPU_PIECE", 1000)
-    assert_linear(Maker("cpu"), scheme, 96, 54, (5,))
+    make = Maker("cpu")
+    assert_linear(make, scheme, 96, 54, (5,))
+    x, (weight, _) = make.normal(1, 128), matrix(make, scheme, 100, 128)
+    weights = weight[None] if scheme is None else QuantizedWeight.cat([weight])
+    with FloatTemporaries() as temporaries:
+        multiply(x, weights, 0)  # a mode would not see inside the op
+    assert 128 < temporaries.largest <= 1000
 
 
 @pytest.mark.sanitize

@@ -4,11 +4,11 @@ import re
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ex_kernels import QuantizedWeight, quantize, quantize_int4
 from ex_kernels.quant import float_codes, layout
 from support import Maker, assert_same_bits
+from support.memory import FloatTemporaries
 from support.quant import E2M1, E4M3, assert_same_weight, each_scheme
 
 # The largest error as a share of the group's largest value, and the error's norm on normal values as a share of theirs.
@@ -119,18 +119,10 @@ def test_pieces_strides_and_other_experts_change_nothing(make, scheme, monkeypat
 @each_scheme()
 def test_temporaries_are_bounded(scheme, monkeypatch):
     monkeypatch.setattr(layout, "_CPU_PIECE", 4096)
-    weight, sizes = Maker("cpu").normal(100, 256), []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and result.is_floating_point() and not op.is_view:
-                sizes.append(result.numel())
-            return result
-
-    with Watch():
+    weight = Maker("cpu").normal(100, 256)
+    with FloatTemporaries() as temporaries:
         rounded(weight, scheme)
-    assert max(sizes) == 4096
+    assert temporaries.largest == 4096
 
 
 @each_scheme()
