@@ -1,4 +1,4 @@
-"""Perplexity of a model on the start of a text file: stock, patched, and with 4-bit experts."""
+"""Perplexity of a model on the start of a text file: stock, patched and with 4-bit experts, or in weight formats."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ex_kernels.transformers import patch
+from ex_kernels.quant import FORMATS
+from ex_kernels.transformers import load, patch
 
 
 def main() -> None:
@@ -17,6 +18,7 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a Hub name or a folder")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--group-size", type=int, nargs="+", choices=[32, 64, 128], default=[128, 32])
+    parser.add_argument("--format", nargs="+", choices=sorted(FORMATS), help="measure load(quantize=FORMAT) instead")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     if not arguments.text.is_file():
@@ -32,16 +34,21 @@ def main() -> None:
     dtype = "float32" if arguments.device == "cpu" else "float16"
     print(f"{arguments.model}, {ids.shape[1]} tokens, {dtype} on {arguments.device}")
 
+    def report(name: str, model: torch.nn.Module) -> None:
+        with torch.inference_mode():
+            print(f"{name}: {model(ids, labels=ids).loss.exp():.4f}", flush=True)
+
+    if arguments.format:
+        for format in arguments.format:
+            report(format, load(arguments.model, dtype=dtype, device_map=arguments.device, quantize=format))
+        return
     variants = {"stock": None, "patched": {}}
     variants |= {
         f"4-bit experts, groups of {size}": {"int4": True, "group_size": size} for size in arguments.group_size
     }
     for name, options in variants.items():
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(arguments.device)
-        if options is not None:
-            patch(model, **options)
-        with torch.inference_mode():
-            print(f"{name}: {model(ids, labels=ids).loss.exp():.4f}", flush=True)
+        report(name, model if options is None else patch(model, **options))
         del model
 
 

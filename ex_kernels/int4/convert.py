@@ -54,7 +54,9 @@ def from_gptq(
     call = _start("from_gptq", _PACKED_NAMES, qweight, scales=scales, zeros=qzeros, group_index=g_idx)
     if checkpoint_format not in ("gptq", "gptq_v2"):
         call.refuse("checkpoint_format", f'value "{checkpoint_format}"', '"gptq" or "gptq_v2"')
-    return _finish(call, integers.read_gptq(call, qweight, scales, qzeros, group_size, 4, checkpoint_format == "gptq"), g_idx)
+    return _finish(
+        call, integers.read_gptq(call, qweight, scales, qzeros, group_size, 4, checkpoint_format == "gptq"), g_idx
+    )
 
 
 def from_compressed_tensors(

@@ -10,14 +10,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ex_kernels.transformers._compat import ExpertsInterface
 from ex_kernels.transformers.attention import attention_forward
-from ex_kernels.transformers.checkpoint.loading import CheckpointError, load_int4
+from ex_kernels.transformers.checkpoint.files import CheckpointError
+from ex_kernels.transformers.checkpoint.loading import load, load_int4
 from ex_kernels.transformers.common import NAME
 from ex_kernels.transformers.experts import experts_forward
 from ex_kernels.transformers.masks import create_mask
 from ex_kernels.transformers.patching import patch
 from ex_kernels.transformers.sharding import shard_experts
 
-__all__ = ["CheckpointError", "load_int4", "patch", "shard_experts"]
+__all__ = ["CheckpointError", "load", "load_int4", "patch", "shard_experts"]
 
 ExpertsInterface.register(NAME, experts_forward)
 AttentionInterface.register(NAME, attention_forward)

@@ -16,7 +16,7 @@ from ex_kernels.transformers._version import lacks
 try:
     from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+    from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import (
@@ -25,21 +25,24 @@ try:
         sdpa_mask,
         sliding_window_causal_mask_function,
     )
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
     from transformers.utils import is_tracing
+    from transformers.utils.hub import convert_file_size_to_int
     from transformers.utils.logging import tqdm
 except ImportError as error:
     raise lacks(error) from error
 
 __all__ = [
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
     "ExpertsInterface",
-    "WeightConverter",
-    "WeightRenaming",
     "causal_mask_function",
+    "convert_file_size_to_int",
     "eager_mask",
-    "get_model_conversion_mapping",
     "is_tracing",
     "rename_source_key",
     "sdpa_attention_forward",
@@ -88,6 +91,30 @@ def gating_of(experts: Any) -> str:
 def is_output_recorder(hook: object) -> bool:
     """Whether transformers put the hook there, to collect hidden states and the like. It is idle unless asked."""
     return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+    return kind._from_config(config, dtype=dtype)
+
+
+def mark_initialized(module: nn.Module) -> None:
+    """Loading an adapter gives random weights to each module that lacks the mark."""
+    vars(module)["_is_hf_initialized"] = True
+
+
+def checkpoint_transforms(model: Any) -> tuple[list[Any], list[Any]]:
+    """What `from_pretrained` does to a checkpoint's keys: the renamings, and those that also rearrange tensors."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    return renamings, [transform for transform in transforms if isinstance(transform, WeightConverter)]
+
+
+def reversed_renamings(model: Any) -> list[Any]:
+    """From the model's names to published ones. A text model does not get its wrapper's prefix back."""
+    transforms = reversed(get_model_conversion_mapping(model, add_legacy=False))
+    return [
+        t.reverse_transform() for t in transforms if isinstance(t, WeightRenaming) and not isinstance(t, PrefixChange)
+    ]
 
 
 def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:

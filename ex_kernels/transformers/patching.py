@@ -16,11 +16,11 @@ from ex_kernels.transformers.attention import UNKNOWN_MODEL, head_obstacle
 from ex_kernels.transformers.common import NAME, Unsupported, logger
 from ex_kernels.transformers.expert_storage import check_convertible, convert, input_dtype, lay_out_rows
 from ex_kernels.transformers.experts import find_experts, is_experts, is_sharded, read_experts
-from ex_kernels.transformers.int4_experts import Int4Experts
-from ex_kernels.transformers.int4_guards import guard, refuse_to_save
+from ex_kernels.transformers.guards import guard, refuse_to_save
+from ex_kernels.transformers.layers.experts import PackedExperts
 from ex_kernels.transformers.masks import MODEL_TYPES
 from ex_kernels.transformers.norms import is_norm, replace_norm
-from ex_kernels.transformers.quantizing import quantize_experts
+from ex_kernels.transformers.quantizing import quantize_experts, quantize_layers
 from ex_kernels.transformers.replay import StepChooser
 from ex_kernels.transformers.rotary import replace_rotary
 from ex_kernels.transformers.routers import is_router, replace_router
@@ -89,7 +89,7 @@ def _prepare_experts(module: Any, dtype: torch.dtype) -> None:
 def _switch_experts(model: nn.Module, report: _Report) -> None:
     served = []
     for name, module in find_experts(model):
-        if isinstance(module, Int4Experts):
+        if isinstance(module, PackedExperts):
             report.add("experts", module)
             continue
         if hasattr(module, "base_layer"):  # an adapter's wrapper; the experts in it come next
@@ -118,7 +118,7 @@ def _switch_steps(model: nn.Module) -> None:
             vars(owner)["get_compiled_call"] = StepChooser(owner)
 
 
-def patch(model: Model, *, int4: bool = False, group_size: int = 128) -> Model:
+def patch(model: Model, *, int4: bool = False, group_size: int = 128, quantize: str | None = None) -> Model:
     """Switch a loaded model's experts, attention, norms, routers and rotary to our ops, in place, and return it.
 
     What our ops cannot compute exactly stays with the model's own code, as does any call that needs gradients. The
@@ -127,14 +127,19 @@ def patch(model: Model, *, int4: bool = False, group_size: int = 128) -> Model:
     Args:
         model: A transformers model, or a module that holds one, on any device.
         int4: Also quantise the experts to 4 bits, which frees their 16-bit weights.
-        group_size: With `int4`, the weights that share a scale: 32, 64 or 128.
+        group_size: The weights that share a scale: 32, 64 or 128. "mxfp4" and "nvfp4" have their own.
+        quantize: "int4", "int8", "fp8", "mxfp4" or "nvfp4" rounds the experts and the decoder layers' linear layers.
     """
     if not isinstance(model, nn.Module) or not any(isinstance(module, PreTrainedModel) for module in model.modules()):
         raise TypeError(f"patch: model has type {type(model).__name__}, but needs a transformers model")
+    if int4 and quantize is not None:
+        raise ValueError("patch: int4=True rounds the experts alone, and quantize the linear layers too; pass one")
     report = _Report()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         if int4:
             quantize_experts(model, group_size)
+        elif quantize is not None:
+            quantize_layers(model, quantize, None if group_size == 128 else group_size)
         guard(model)
         _switch_experts(model, report)
         _switch_attention([m for m in model.modules() if type(m).__name__.endswith("Attention")], report)

@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ex_kernels._checks import refuse_grad
+from ex_kernels.quant.layout import K_MULTIPLE
 from ex_kernels.transformers import _compat
 from ex_kernels.transformers.common import NAME, Unsupported
 from ex_kernels.transformers.expert_storage import lay_out_rows
 from ex_kernels.transformers.experts import is_experts, is_sharded, read_experts
-from ex_kernels.transformers.int4_experts import Int4Experts
+from ex_kernels.transformers.layers.building import build_experts, gating_of
+from ex_kernels.transformers.layers.experts import PackedExperts
 from ex_kernels.transformers.patching import Model
 
 _ALIGNMENT = 8  # a share of the width is whole 16-byte chunks, which the kernels read without a copy
@@ -34,11 +36,6 @@ class _Width(NamedTuple):
 
 
 def _width_of(module: Any) -> _Width:
-    if isinstance(module, Int4Experts):
-        size = module.w13_codes.shape[1] // 2
-        gate_and_up = {"w13_codes": 1, "w13_scales": 2, "w13_zeros": 2, "w13_bias": 1}
-        down = {"w2_codes": 2, "w2_scales": 1, "w2_zeros": 1}
-        return _Width(size, size // module.w2_scales.shape[1], gate_and_up, down, "w2_bias")
     weights = read_experts(module)
     rows, columns = (2, 1) if module.is_transposed else (1, 2)
     size, gate_and_up = weights.w2.shape[2], {"gate_up_proj": rows, "gate_up_proj_bias": 1}
@@ -64,7 +61,27 @@ def _share_of_experts(module: Any, rank: int, ranks: int) -> dict[str, Tensor]:
     return {name: tensor[first:end].clone() for name, tensor in _tensors(module).items()}
 
 
+def _count_steps(module: Any) -> int:
+    """The equal parts in which the intermediate size can be cut. Packed experts keep their groups whole if they can."""
+    if not isinstance(module, PackedExperts):
+        width = _width_of(module)
+        return width.size // width.step
+    size, group_size = module.w2.shape[2], max(module.w2.group_size, K_MULTIPLE)
+    return size // (K_MULTIPLE if size % group_size else group_size)
+
+
+def _share_of_packed_width(module: PackedExperts, rank: int, ranks: int) -> dict[str, Tensor]:
+    steps = _count_steps(module)
+    kept = slice(*(end * module.w2.shape[2] // steps for end in _share(steps, rank, ranks)))
+    gate, up, down = module.projections()
+    bias = down.bias if rank == 0 or down.bias is None else torch.zeros_like(down.bias)  # the sum must hold it once
+    down = down._replace(weight=down.weight.select(2, kept), bias=bias)
+    return _tensors(build_experts(gate.select(1, kept), up.select(1, kept), down, **gating_of(module)))
+
+
 def _share_of_width(module: Any, rank: int, ranks: int) -> dict[str, Tensor]:
+    if isinstance(module, PackedExperts):
+        return _share_of_packed_width(module, rank, ranks)
     width, shares = _width_of(module), {}
     steps = width.size // width.step
     first, end = _share(steps, rank, ranks)
@@ -97,13 +114,13 @@ def _check(name: str, module: Any, by: str, ranks: int) -> None:
         refuse("it is sharded already")
     if any(tensor.is_meta for tensor in _tensors(module).values()):
         refuse("its weights are not in memory")
-    if not isinstance(module, Int4Experts) and _compat.experts_implementation(module.config) != NAME:
+    if not isinstance(module, PackedExperts) and _compat.experts_implementation(module.config) != NAME:
         refuse("it is not patched")
     try:
-        width = _width_of(module)
+        steps = _count_steps(module)
     except Unsupported as reason:
         refuse(reason)
-    parts = module.num_experts if by == "expert" else width.size // width.step
+    parts = module.num_experts if by == "expert" else steps
     if parts < ranks:
         refuse(f"by {by} it has {parts} parts for {ranks} ranks")
 
@@ -141,7 +158,7 @@ def _shard(module: Any, by: str, rank: int, ranks: int, group: dist.ProcessGroup
 def shard_experts(
     model: Model, by: Literal["expert", "width"] = "expert", group: dist.ProcessGroup | None = None
 ) -> Model:
-    """Keep only this rank's share of a patched model's experts, 4-bit ones too, and return the model.
+    """Keep only this rank's share of a patched model's experts, packed ones too, and return the model.
 
     Call it on every rank, before moving the model to its GPU. All ranks must then run the same inputs.
 
@@ -155,7 +172,7 @@ def shard_experts(
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("shard_experts: this process is not in the group")
-    layers = {name: m for name, m in model.named_modules() if is_experts(m) or isinstance(m, Int4Experts)}
+    layers = {name: m for name, m in model.named_modules() if is_experts(m) or isinstance(m, PackedExperts)}
     if not layers:
         raise ValueError(f"shard_experts: this {type(model).__name__} has no experts")
     for name, module in layers.items():

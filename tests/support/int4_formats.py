@@ -1,4 +1,4 @@
-"""Seeded 4-bit linear layers, and writers of the checkpoint formats that share nothing with the converters."""
+"""Seeded integer linear layers, and writers of the checkpoint formats that share nothing with the converters."""
 
 import random
 from typing import NamedTuple
@@ -7,10 +7,11 @@ import torch
 
 
 class Layer(NamedTuple):
-    codes: torch.Tensor  # [N, K], 0 to 15
-    zeros: torch.Tensor  # [N, G], 0 to 15
+    codes: torch.Tensor  # [N, K], unsigned
+    zeros: torch.Tensor  # [N, G]
     scales: torch.Tensor  # [N, G]
     group_of: torch.Tensor  # [K]
+    bits: int = 4
 
     def values(self):
         """Exact, in float64."""
@@ -18,6 +19,16 @@ class Layer(NamedTuple):
 
     def weight(self):
         return self.values().to(self.scales.dtype)
+
+
+def fixed_draws():
+    source = random.Random(7)  # Python promises the same sequence in every version, and torch does not
+
+    def draw(choices, *shape):
+        count = shape[0] * shape[1]
+        return torch.tensor([choices[int(source.random() * len(choices))] for _ in range(count)]).view(shape)
+
+    return draw
 
 
 class Recipe(NamedTuple):
@@ -29,23 +40,19 @@ class Recipe(NamedTuple):
     zeros: range = range(16)
     dtype: torch.dtype = torch.float16
     reordered: bool = False
+    bits: int = 4
 
     @property
     def symmetric(self):
-        return self.zeros == SYMMETRIC
+        return list(self.zeros) == [2 ** (self.bits - 1)]
 
     def layer(self):
-        source = random.Random(7)  # Python promises the same sequence in every version, and torch does not
-
-        def draw(choices, *shape):
-            count = shape[0] * shape[1]
-            return torch.tensor([choices[int(source.random() * len(choices))] for _ in range(count)]).view(shape)
-
+        draw = fixed_draws()
         size = 128 if self.group_size == -1 else self.group_size
-        codes, zeros = draw(range(16), 32, 128), draw(self.zeros, 32, 128 // size)
-        scales = (draw(range(100, 2000), *zeros.shape) / 2**17).to(self.dtype)
+        codes, zeros = draw(range(2**self.bits), 32, 128), draw(self.zeros, 32, 128 // size)
+        scales = (draw(range(100, 2000) if self.bits == 4 else range(1, 8), *zeros.shape) / 2**17).to(self.dtype)
         order = torch.arange(128) * (37 if self.reordered else 1) % 128
-        return Layer(codes, zeros, scales, order // size)
+        return Layer(codes, zeros, scales, order // size, self.bits)
 
 
 SYMMETRIC = range(8, 9)
@@ -60,34 +67,49 @@ RECIPES = {
     "compressed_zero_points": Recipe("compressed-tensors", "compressed-tensors", 32),
     "compressed_channels": Recipe("compressed-tensors", "compressed-tensors", -1),
 }
+LOAD_ONLY_RECIPES = {  # the converters of ex_kernels.int4 do not take these
+    "auto_gptq_8_bits": Recipe("auto_gptq", "gptq", 32, range(1, 256), bits=8),
+    "gptqmodel_8_bits_reordered": Recipe("gptqmodel", "gptq", 32, range(256), reordered=True, bits=8),
+    "auto_round": Recipe("auto_round", "gptq_v2", 32),
+    "auto_round_as_gptq": Recipe("auto_round", "gptq", 64, range(128, 129), bits=8),
+    "compressed_8_bits": Recipe("compressed-tensors", "compressed-tensors", 64, range(256), bits=8),
+    "compressed_bytes": Recipe("compressed-tensors", "int-quantized", -1, range(128, 129), bits=8),
+}
 
 
-def random_layer(generator, rows, k, group_size, symmetric=False):
-    """Its values are exact in fp16 and bf16, and keep the size of an activation."""
-    size = k if group_size == -1 else group_size
-    groups = (rows, -(-k // size))
-    zeros = torch.full(groups, 8) if symmetric else torch.randint(16, groups, generator=generator)
-    scales = torch.randint(4, 16, groups, generator=generator) / 2**10
-    return Layer(torch.randint(16, (rows, k), generator=generator), zeros, scales.half(), torch.arange(k) // size)
+def random_layer(generator, rows, depth, group_size, symmetric=False, bits=4, order_seed=None):
+    """Its values are exact in fp16, and in bf16 too with 4 bits, and keep the size of an activation."""
+    size, top = depth if group_size == -1 else group_size, 2**bits
+    groups = (rows, -(-depth // size))
+    zeros = torch.full(groups, top // 2) if symmetric else torch.randint(top, groups, generator=generator)
+    scales = torch.randint(4, 16 if bits == 4 else 8, groups, generator=generator) / 2 ** (10 if bits == 4 else 13)
+    order = torch.arange(depth)
+    if order_seed is not None:
+        order = torch.randperm(depth, generator=torch.Generator().manual_seed(order_seed))
+    return Layer(torch.randint(top, (rows, depth), generator=generator), zeros, scales.half(), order // size, bits)
 
 
-def _words(values, order=range(8)):
-    """Each 8 values of a row as the sum of `values[order[i]] * 16**i`."""
-    values = torch.nn.functional.pad(values, (0, -values.shape[1] % 8))
-    return (values.unflatten(1, (-1, 8))[..., list(order)] * 16 ** torch.arange(8)).sum(2).int()
+def _words(values, bits, order=None):
+    """Each word of a row as the sum of `values[order[i]] * 2 ** (bits * i)`."""
+    count = 32 // bits
+    values = torch.nn.functional.pad(values, (0, -values.shape[1] % count)).unflatten(1, (-1, count))
+    return (values[..., list(order or range(count))] * 2 ** (bits * torch.arange(count))).sum(2).int()
 
 
 def packed(layer, format):
     """The tensors that a checkpoint has for the layer."""
-    codes, zeros, scales, group_of = layer
+    codes, zeros, scales, group_of, bits = layer
     if format == "awq":
         order = (0, 2, 4, 6, 1, 3, 5, 7)
-        tensors = {"qweight": _words(codes.T, order), "qzeros": _words(zeros.T, order), "scales": scales.T}
+        tensors = {"qweight": _words(codes.T, 4, order), "qzeros": _words(zeros.T, 4, order), "scales": scales.T}
     elif format == "compressed-tensors":
-        tensors = {"weight_packed": _words(codes), "weight_scale": scales, "weight_shape": torch.tensor(codes.shape)}
-        if (zeros != 8).any():
-            tensors["weight_zero_point"] = _words(zeros.T).T
+        tensors = {"weight_packed": _words(codes, bits), "weight_scale": scales}
+        tensors["weight_shape"] = torch.tensor(codes.shape)
+        if (zeros != 2 ** (bits - 1)).any():
+            tensors["weight_zero_point"] = _words(zeros.T, bits).T
+        if (group_of.diff() < 0).any():
+            tensors["weight_g_idx"] = group_of.int()
     else:
-        qzeros = _words(zeros.T - {"gptq": 1, "gptq_v2": 0}[format])
-        tensors = {"qweight": _words(codes).T, "qzeros": qzeros, "scales": scales.T, "g_idx": group_of.int()}
+        qzeros = _words(zeros.T - {"gptq": 1, "gptq_v2": 0}[format], bits)
+        tensors = {"qweight": _words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": group_of.int()}
     return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}

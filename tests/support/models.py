@@ -52,23 +52,27 @@ RELATIVES = {
 }
 
 
+def randomize(model, family):
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        values = torch.randn(tensor.shape, generator=generator)
+        if "bias" in name or "sinks" in name or "A_log" in name:
+            values *= 0.3
+        elif tensor.dim() <= 1:
+            values = tensor.float() + 0.2 * values
+        elif "embed" not in name:
+            values *= tensor.shape[1 if family == "gpt_oss" and tensor.dim() == 3 else -1] ** -0.5
+        tensor.copy_(values.bfloat16().half())
+    return model
+
+
 def tiny_model(family, device="cpu", dtype=torch.float32, attention="eager", experts="eager", **settings):
     """The same weights at each call, exact in 16 bits, and large enough that every part shows in the logits."""
     config = AutoConfig.for_model(family, **SHARED | (FAMILIES | RELATIVES).get(family, {}) | settings)
     model = AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation=attention, experts_implementation=experts
     )
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.state_dict().items():
-        values = torch.randn(tensor.shape, generator=generator)
-        if "bias" in name or "sinks" in name or "A_log" in name:
-            values *= 0.3
-        elif tensor.dim() == 1:
-            values = tensor.float() + 0.2 * values
-        elif "embed" not in name:
-            values *= tensor.shape[1 if family == "gpt_oss" and tensor.dim() == 3 else -1] ** -0.5
-        tensor.copy_(values.bfloat16().half())
-    return model.to(device).eval()
+    return randomize(model, family).to(device).eval()
 
 
 def padded_batch(device="cpu", lengths=(11, 4, 9), side="left"):

@@ -16,35 +16,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ex_kernels import Int4Weight, Tier
 from ex_kernels.transformers import CheckpointError, load_int4
 from ex_kernels.transformers.checkpoint import devices as checkpoint_devices
-from ex_kernels.transformers.int4_experts import Int4Experts
+from ex_kernels.transformers.layers.experts import QuantizedExperts
 from support import assert_same_bits, tier
-from support.checkpoints import LINEAR, Checkpoint
+from support.checkpoints import LINEAR, Checkpoint, assert_like_stock, logits
 from support.models import padded_batch, recorded_ops
 
 COMPRESSED = "compressed-tensors"
 
 
-def logits(model):
-    batch = padded_batch(model.device)
-    with torch.inference_mode():
-        return model(**batch).logits[batch["attention_mask"].bool()].float().cpu()
-
-
 def assert_loads(checkpoint, folder, int4_layers=2, shards=1, **options):
     model = load_int4(checkpoint.write(folder, shards), dtype=torch.float32, **options)
+    stock = checkpoint.stock_model()
     with recorded_ops() as calls:
-        result = logits(model)
-    expected = logits(checkpoint.stock_model())
-    assert expected.std() > 0.1
-    torch.testing.assert_close(result, expected, rtol=0, atol=2e-4 * float(expected.std()))
-    assert calls["fused_experts_int4"] == int4_layers
+        assert_like_stock(model, stock)
+    assert calls["fused_experts_quantized"] == int4_layers
     return model
-
-
-def assert_near(model, checkpoint):
-    """In 16 bits a near tie can send a token to another expert, so the median token is judged."""
-    result, expected = logits(model), logits(checkpoint.stock_model())
-    assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.01
 
 
 @pytest.mark.parametrize(
@@ -77,11 +63,11 @@ def test_weights_arrive_bit_for_bit_on_the_device(tmp_path, device, format):
     assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {device}
     ours = model.state_dict()
     for name, module in model.named_modules():
-        if isinstance(module, Int4Experts):
+        if isinstance(module, QuantizedExperts):
             ours |= {f"{name}.gate_up_proj": module.w13.dequantize(), f"{name}.down_proj": module.w2.dequantize()}
     for name, tensor in stock.state_dict().items():
         assert_same_bits(ours[name], tensor)
-    assert_near(model, checkpoint)
+    assert_like_stock(model, checkpoint.stock_model())
 
 
 def test_generates_like_stock_with_the_checkpoints_settings(tmp_path):
@@ -92,8 +78,8 @@ def test_generates_like_stock_with_the_checkpoints_settings(tmp_path):
     assert torch.equal(model.generate(**padded_batch()), expected)
     assert not any(module.training for module in model.modules())
     assert not model(**padded_batch()).logits.requires_grad
-    with pytest.raises(RuntimeError, match="save_pretrained: the experts are in ex_kernels' 4-bit layout"):
-        model.save_pretrained(tmp_path / "copy")
+    model.save_pretrained(tmp_path / "copy")
+    assert torch.equal(load_int4(tmp_path / "copy").generate(**padded_batch()), expected)
 
 
 def test_the_model_outlives_its_files(tmp_path):
@@ -220,7 +206,7 @@ def test_layers_on_two_devices(tmp_path, device, monkeypatch):
     assert [layer.mlp.experts.w2.device.type for layer in model.model.layers] == [device.type, "cpu"]
     assert [layer._hf_hook.execution_device.type for layer in model.model.layers] == [device.type, "cpu"]
     assert "" not in model.hf_device_map and model.hf_device_map["model.layers.1"] == "cpu"
-    assert_near(model, checkpoint)
+    assert_like_stock(model, checkpoint.stock_model())
     assert model.generate(**padded_batch(device), max_new_tokens=2).shape == (3, 13)
 
 
@@ -230,7 +216,7 @@ def test_a_planned_device_map(tmp_path, device):
     size = sum(tensor.nbytes for tensor in checkpoint.plain.values())
     model = load_int4(checkpoint.write(tmp_path), device_map="auto", max_memory={key: size})
     assert {tensor.device for tensor in model.state_dict().values()} == {device}
-    assert_near(model, checkpoint)
+    assert_like_stock(model, checkpoint.stock_model())
     with pytest.raises(ValueError, match="do not fit in the memory of the devices"):
         load_int4(tmp_path, device_map="auto", max_memory={key: size // 4})
 
@@ -246,7 +232,7 @@ def test_qwen3_30b_is_planned_onto_two_16_gb_cards():
                 Int4Weight(torch.empty(128, n, k // 8, dtype=torch.int32), torch.empty(128, k // 128, n).half())
                 for n, k in ((1536, 2048), (2048, 768))
             )
-            layer.mlp.experts = Int4Experts(w13, w2)
+            layer.mlp.experts = QuantizedExperts(w13, w2)
     places = checkpoint_devices.infer_device_map(model, "auto", {0: "14GiB", 1: "14GiB"})
     counts = [sum(places[f"model.layers.{i}"] == gpu for i in range(48)) for gpu in (0, 1)]
     assert set(places.values()) == {0, 1} and min(counts) >= 22
@@ -260,7 +246,7 @@ def test_a_hub_name_resolves_through_the_clients_cache(tmp_path):
     options = {"cache_dir": tmp_path, "local_files_only": True}
     model = load_int4("someone/tiny-awq", revision="v1", **options)
     assert model.config.name_or_path == "someone/tiny-awq"
-    assert_near(model, checkpoint)
+    assert_like_stock(model, checkpoint.stock_model())
     with pytest.raises(CheckpointError, match="someone/other is not a folder, and the Hub did not give it"):
         load_int4("someone/other", **options)
 
@@ -275,5 +261,5 @@ def test_the_examples_of_the_page_run(tmp_path, monkeypatch):
     checkpoint.write(tmp_path / "my-awq-model")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
     assert names["output"].any()
-    assert_near(names["model"], checkpoint)
+    assert_like_stock(names["model"], checkpoint.stock_model())
     assert_same_bits(names["expert"].dequantize()[0], names["model"].model.layers[0].mlp.experts.w13.dequantize()[0])

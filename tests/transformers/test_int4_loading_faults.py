@@ -97,11 +97,9 @@ def test_missing_experts(tmp_path, absent, named):
 @pytest.mark.parametrize(
     ("key", "spoil", "message"),
     [
-        (f"{EXPERT}.qweight", lambda t: t.repeat(2, 1), "has shape [32, 64], but needs [16, 64] for 4-bit weights"),
+        (f"{EXPERT}.qweight", lambda t: t.repeat(3, 1), "has shape [48, 64], but needs [16, 64] in 4 bits"),
         (f"{EXPERT}.qweight", torch.Tensor.short, "has dtype int16, but needs int32"),
         (f"{EXPERT}.scales", lambda t: t[:2], "has shape [2, 64], but needs shape [4, 64]"),
-        (f"{EXPERT}.g_idx", lambda t: t.roll(1), "has reordered groups (desc_act, or act-order)"),
-        (f"{ATTENTION}.g_idx", lambda t: t.roll(1), "has reordered groups (desc_act, or act-order)"),
         ("model.norm.weight", lambda t: t[:64], "has shape [64], but needs [128], by config.json"),
         ("lm_head.weight", lambda t: t.to(torch.float8_e4m3fn), "has dtype float8_e4m3fn, but needs 16-bit"),
         ("model.norm.weight", lambda t: t.bfloat16() * 1e6, "has values beyond the range of float16"),
@@ -126,22 +124,21 @@ def test_a_tensor_that_would_change_the_answer_is_not_dropped(tmp_path, key):
 @pytest.mark.parametrize(
     ("format", "path", "value", "message"),
     [
-        ("awq", "quant_method", "bitsandbytes", "quant_method = 'bitsandbytes', but needs 'awq', 'gptq' or"),
+        ("awq", "quant_method", "bitsandbytes", "quant_method = 'bitsandbytes', but needs one of awq, gptq"),
         ("awq", "version", "GEMV", "version = 'GEMV', but needs 'gemm'"),
         ("awq", "group_size", 16, "group_size = 16, but needs a multiple of 32, or -1"),
-        ("gptq", "bits", 8, "bits = 8, but needs 4"),
+        ("gptq", "bits", 3, "bits = 3, but needs 4"),
         ("gptq", "checkpoint_format", "marlin", "checkpoint_format = 'marlin', but needs 'gptq' or 'gptq_v2'"),
         ("gptq", "format", "gptq_v2", "checkpoint_format and format = ('gptq', 'gptq_v2'), but needs them to agree"),
         ("gptq", "is_marlin_format", True, "is_marlin_format = True"),
-        ("gptq", "dynamic", {"+:.*1.self_attn.o_proj": {"bits": 8}}, f"bits for {ATTENTION} = 8, but needs 4"),
+        ("gptq", "dynamic", {"+:.*1.self_attn.o_proj": {"bits": 2}}, f"bits for {ATTENTION} = 2, but needs 4"),
         ("gptq", "dynamic", {"+:*.o_proj": {}}, "dynamic = '*.o_proj', but needs a regular expression"),
-        (COMPRESSED, "format", "nvfp4-pack-quantized", "format = 'nvfp4-pack-quantized', but needs 'pack-quantized'"),
+        (COMPRESSED, "format", "marlin-24", "format = 'marlin-24', but needs 'pack-quantized'"),
         (COMPRESSED, "config_groups", {}, "config_groups = None, but needs a JSON object"),
         (COMPRESSED, "transform_config", {"config_groups": {"R1": {}}}, "transform_config = {'config_groups'"),
         (COMPRESSED, "sparsity_config.format", "sparse-24-bitmask", "sparsity_config.format = 'sparse-24-bitmask'"),
-        (COMPRESSED, "config_groups.group_0.input_activations", {"num_bits": 8}, "group_0.input_activations = {"),
-        (COMPRESSED, "config_groups.group_0.weights.num_bits", 8, "bits = 8, but needs 4"),
-        (COMPRESSED, "config_groups.group_0.weights.type", "float", "group_0.weights.type = 'float', but needs 'int'"),
+        (COMPRESSED, "config_groups.group_0.weights.num_bits", 6, "bits = 6, but needs 4"),
+        (COMPRESSED, "config_groups.group_0.weights.type", "codebook", "group_0.weights.type = 'codebook'"),
         (COMPRESSED, "config_groups.group_0.weights.strategy", "block", "group_0.weights.strategy = 'block'"),
     ],
 )
@@ -163,17 +160,14 @@ def test_desc_act_needs_the_order_of_the_groups(tmp_path):
 
 def test_experts_of_one_layer_that_differ(tmp_path):
     checkpoint = Checkpoint(pack=r"experts\.[0-6].*weight")
-    assert_refused(checkpoint.write(tmp_path), "experts.7.gate_proj.qweight: a layer's experts are all packed, or none")
-    checkpoint = Checkpoint(format="gptq", group_size=lambda key: 64 if EXPERT in key else 32)
-    checkpoint.scheme["dynamic"] = {EXPERT: {"group_size": 64}}
-    assert_refused(checkpoint.write(tmp_path), f"{EXPERT}.weight has groups of 64, but needs 32")
+    assert_refused(checkpoint.write(tmp_path), "is not: a layer's experts are all packed, or none")
 
 
 def test_models_that_it_cannot_serve(tmp_path):
-    assert_refused(Checkpoint("llama").write(tmp_path), "no 4-bit experts: a LlamaForCausalLM has no experts")
-    assert_refused(Checkpoint(pack="attn.*proj").write(tmp_path), "no tensor named like model.layers.0.mlp.experts.0.")
+    assert_refused(Checkpoint("llama").write(tmp_path), "has no 4-bit experts; call load")
+    assert_refused(Checkpoint(pack="attn.*proj").write(tmp_path), "has no 4-bit experts; call load")
     assert_refused(Checkpoint(hidden_act="relu").write(tmp_path), "because the activation is not SiLU or GELU")
-    assert_refused(Checkpoint(moe_intermediate_size=48).write(tmp_path), "sizes 128 and 48, but needs multiples of 32")
+    assert_refused(Checkpoint(moe_intermediate_size=48).write(tmp_path), "128 and 48, are not both multiples of 32")
     checkpoint = Checkpoint()
     checkpoint.config |= {"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}
     assert_refused(checkpoint.write(tmp_path), "has model_type = 'homemade', but needs a causal language model")

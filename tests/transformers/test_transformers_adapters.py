@@ -15,7 +15,7 @@ from support.models import recorded_ops, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:peft", "ignore::UserWarning:peft")
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-REFUSAL = r"the adapter's .*experts.*lora_.* cannot be applied, because the experts are in 4 bits"
+REFUSAL = r"the adapter's .*experts.*lora_.* cannot be applied, because the experts are packed"
 each_family = pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss"])
 
 
@@ -102,6 +102,24 @@ def test_one_with_layers_for_each_expert_is_refused_too(family, block, names, lo
     peft.LoraConfig(r=4, target_modules=["q_proj", *names]).save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match=REFUSAL):
         load(quantised(family), tmp_path)
+
+
+@each_loader
+def test_packed_linear_layers_take_an_adapter(load, tmp_path):
+    stock, model = save_adapter("llama", tmp_path, parameters=None), patch(tiny_model("llama"), quantize="nvfp4")
+    for name, module in model.named_modules():
+        if hasattr(module, "packed"):
+            layer = stock.base_model.model.get_submodule(name)
+            getattr(layer, "base_layer", layer).weight.data = module.dequantize()
+    adapted = load(model, tmp_path)
+    assert worst_error(logits(adapted), logits(stock)) < 5e-5
+    with pytest.raises(RuntimeError, match="q_proj has an adapter, which a packed checkpoint cannot hold"):
+        model.save_pretrained(tmp_path / "whole")
+    with pytest.raises(ValueError, match=r"q_proj\.base_layer, because it has an adapter"):
+        patch(stock, quantize="int8")
+    if load is by_peft:
+        with pytest.raises(RuntimeError, match="a packed weight cannot be changed"):
+            adapted.merge_and_unload()
 
 
 def test_a_second_adapter_is_refused_too(tmp_path):

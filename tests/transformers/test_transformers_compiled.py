@@ -61,7 +61,7 @@ def test_4_bit_experts():
     model, graphs = patch(tiny_model("granitemoe"), int4=True, group_size=32), []
     ours = generate(model, (11, 4, 9), **compiled(backend=recording_backend(graphs), mode=None))
     torch.testing.assert_close(ours, generate(model, (11, 4, 9)), atol=5e-5, rtol=0)
-    assert [graph.count("ex.fused_experts_int4.default") for graph in graphs] == [2]
+    assert [graph.count("ex.fused_experts_quantized.default") for graph in graphs] == [2]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])

@@ -10,7 +10,8 @@ pytest.importorskip("transformers.models")
 
 import ex_kernels
 from ex_kernels.transformers import patch
-from ex_kernels.transformers.int4_experts import Int4Experts
+from ex_kernels.transformers.layers import building
+from ex_kernels.transformers.layers.experts import QuantizedExperts
 from support.model_logits import CHUNKS, assert_logits_match, experts_of, logits_in_chunks, worst_error
 from support.models import FAMILIES, padded_batch, tiny_model
 
@@ -29,18 +30,18 @@ def test_logits_match_and_the_4_bit_op_ran(device, matrix_dtype, family):
     group_size = 64 if family == "mixtral" else 32
     model = patch(tiny_model(family, device, matrix_dtype), int4=True, group_size=group_size)
     calls = assert_logits_match(model, stock_with_rounded_experts(family, device, matrix_dtype, group_size))
-    assert (calls["fused_experts_int4"], calls["fused_experts"]) == (2 * len(CHUNKS), 0)
+    assert (calls["fused_experts_quantized"], calls["fused_experts"]) == (2 * len(CHUNKS), 0)
 
 
 def test_each_layers_weights_are_freed_before_the_next_is_read(monkeypatch):
-    model, alive, quantize = tiny_model("qwen3_moe"), [], Int4Experts.from_module
+    model, alive, quantize = tiny_model("qwen3_moe"), [], building.round_experts
     weights = [weakref.ref(experts.gate_up_proj) for experts in experts_of(model)]
 
-    def counting(module, group_size):
+    def counting(*arguments):
         alive.append(sum(weight() is not None for weight in weights))
-        return quantize(module, group_size)
+        return quantize(*arguments)
 
-    monkeypatch.setattr(Int4Experts, "from_module", counting)
+    monkeypatch.setattr(building, "round_experts", counting)
     patch(model, int4=True, group_size=64)
     assert alive == [2, 1]
     assert [weight() for weight in weights] == [None, None]
@@ -65,20 +66,16 @@ def test_autocast():
     assert worst_error(wide, experts(hidden, *arguments).float()) == 0
 
 
-def test_the_state_dict_restores_it_and_save_pretrained_refuses(tmp_path):
+def test_the_state_dict_restores_it():
     model, other = (patch(tiny_model("gpt_oss"), int4=True, group_size=32) for _ in range(2))
     for buffer in experts_of(other)[0].buffers():
         buffer.zero_()
     other.load_state_dict(model.state_dict())
     assert torch.equal(logits_in_chunks(other, "dynamic"), logits_in_chunks(model, "dynamic"))
-    for owner in (model, model.model):
-        with pytest.raises(RuntimeError, match="save_pretrained: the experts are in ex_kernels' 4-bit layout"):
-            owner.save_pretrained(tmp_path)
-    assert not any(tmp_path.iterdir())
 
 
 def test_gradients_are_refused():
-    with pytest.raises(RuntimeError, match=r"Int4Experts: .*inference_mode"):
+    with pytest.raises(RuntimeError, match=r"QuantizedExperts: .*inference_mode"):
         patch(tiny_model("mixtral"), int4=True, group_size=32)(**padded_batch())
 
 
@@ -104,4 +101,4 @@ def test_a_refusal_leaves_the_model_as_it_was(family, settings, group_size, mess
 def test_weights_that_do_not_go_together():
     weight = ex_kernels.quantize_int4(torch.ones(2, 64, 64), 32)
     with pytest.raises(RuntimeError, match=r"w13 has shape \[2, 64, 64\], but needs shape \[2, 128, 64\]"):
-        Int4Experts(weight, weight)
+        QuantizedExperts(weight, weight)

@@ -21,7 +21,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not dist.is_available(), reas
 # Nine experts and a width of three groups do not divide by two.
 UNEVEN = {"num_local_experts": 9, "intermediate_size": 96}
 OURS = [
-    (family, by, int4) for family in ("granitemoe", "gpt_oss") for by in ("expert", "width") for int4 in (False, True)
+    (family, by, format)
+    for family, formats in (("granitemoe", (None, "int4", "fp8")), ("gpt_oss", (None, "int4", "nvfp4")))
+    for by in ("expert", "width")
+    for format in formats
 ]
 PLANS = [
     ("qwen3_moe", "expert"),
@@ -38,11 +41,11 @@ def outcome(model):
         logits = torch.stack(model.generate(**padded_batch(), **settings).logits)
     tensors = (t for name, t in (*model.named_parameters(), *model.named_buffers()) if ".experts." in name)
     size = sum(getattr(tensor, "_local_tensor", tensor).numel() for tensor in tensors)
-    return {"logits": logits, "calls": calls["fused_experts"] + calls["fused_experts_int4"], "size": size}
+    return {"logits": logits, "calls": calls["fused_experts"] + calls["fused_experts_quantized"], "size": size}
 
 
-def whole(family, int4):
-    return patch(tiny_model(family, **UNEVEN), int4=int4, group_size=32)
+def whole(family, format=None):
+    return patch(tiny_model(family, **UNEVEN), quantize=format, group_size=32 if format == "int4" else 128)
 
 
 def refusal(action):
@@ -69,14 +72,14 @@ def interrupted(model):
 
 def run_rank(folder):
     dist.init_process_group("gloo")
-    results = {(family, by, int4): outcome(shard_experts(whole(family, int4), by)) for family, by, int4 in OURS}
+    results = {(family, by, format): outcome(shard_experts(whole(family, format), by)) for family, by, format in OURS}
     for family, by in PLANS:
         plan = transformers.distributed.DistributedConfig(tp_size=2, enable_expert_parallel=by == "expert")
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / family, distributed_config=plan)
         results[family, by] = outcome(patch_as_documented(model))
-    results["interrupted"] = outcome(interrupted(whole("gpt_oss", False)))
-    results["own code"] = outcome(shard_experts(whole("gpt_oss", False)).double())
-    model = shard_experts(whole("granitemoe", False))
+    results["interrupted"] = outcome(interrupted(whole("gpt_oss")))
+    results["own code"] = outcome(shard_experts(whole("gpt_oss")).double())
+    model = shard_experts(whole("granitemoe"))
     actions = (
         lambda: shard_experts(model),
         lambda: shard_experts(tiny_model("mixtral")),
@@ -108,9 +111,9 @@ def assert_shared(shares, single):
         assert share["size"] < 0.7 * single["size"]
 
 
-@pytest.mark.parametrize(("family", "by", "int4"), OURS)
-def test_shard_experts(ranks, family, by, int4):
-    assert_shared([rank[family, by, int4] for rank in ranks], outcome(whole(family, int4)))
+@pytest.mark.parametrize(("family", "by", "format"), OURS)
+def test_shard_experts(ranks, family, by, format):
+    assert_shared([rank[family, by, format] for rank in ranks], outcome(whole(family, format)))
 
 
 @pytest.mark.parametrize(("family", "by"), PLANS)
@@ -119,12 +122,12 @@ def test_transformers_own_plans(ranks, family, by):
 
 
 def test_shards_in_a_dtype_that_falls_back(ranks):
-    single = outcome(whole("gpt_oss", False))
+    single = outcome(whole("gpt_oss"))
     torch.testing.assert_close(ranks[1]["own code"]["logits"], single["logits"], atol=5e-5, rtol=0)
 
 
 def test_a_layer_that_fails_to_be_sharded_stays_whole(ranks):
-    assert_shared([rank["interrupted"] for rank in ranks], outcome(whole("gpt_oss", False)))
+    assert_shared([rank["interrupted"] for rank in ranks], outcome(whole("gpt_oss")))
 
 
 def test_refusals(ranks):

@@ -15,8 +15,9 @@ pytest.importorskip("transformers.models")
 
 import transformers
 
-from ex_kernels.transformers import patch, replay, replayable
+from ex_kernels.transformers import load, patch, replay, replayable
 from support import tier
+from support.checkpoints import LINEAR, Checkpoint
 from support.models import CACHE, FAMILIES, RELATIVES, padded_batch, tiny_model
 
 STEPS = 7
@@ -142,6 +143,23 @@ def usual_dtype(device):
 @pytest.mark.parametrize("family", [family for family in FAMILIES | RELATIVES if family not in COMPILED_FAMILIES])
 def test_each_family(device, passes, family):
     assert_replayed(patch(tiny_model(family, device, usual_dtype(device), **NO_WINDOW.get(family, {}))), passes)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"format": "gptq"},
+        {"format": "gptq", "order_seed": 1},
+        {"format": "gptq", "order_seed": lambda key: sum(key.encode())},
+        {"format": "fp8_block"},
+        {"format": "compressed_mxfp4"},
+        {"format": "modelopt_nvfp4"},
+    ],
+    ids=["int4", "shared order", "split orders", "fp8", "mxfp4", "nvfp4"],
+)
+def test_packed_layers(tmp_path, device, passes, settings):
+    folder = Checkpoint(**settings, pack=LINEAR + "|lm_head").write(tmp_path)
+    assert_replayed(load(folder, dtype=usual_dtype(device), device_map=device), passes)
 
 
 @pytest.mark.parametrize("int4", [False, True])

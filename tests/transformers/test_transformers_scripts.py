@@ -63,7 +63,7 @@ def test_chat_holds_a_conversation(run, device, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("w7 w8\nw9\n\nw10\n"))
     output, calls = run("examples/chat.py", "--device", device.type, "--int4", "--max-new-tokens=3")
     assert re.fullmatch(r"(> (w\d+ ?){1,3}\n){2}> ", output)
-    assert calls["fused_experts_int4"] == 12
+    assert calls["fused_experts_quantized"] == 12
 
 
 def test_perplexity(run, tmp_path):
@@ -72,7 +72,10 @@ def test_perplexity(run, tmp_path):
     stock, patched, rounded = map(float, re.findall(r": ([\d.]+)\n", output))
     assert patched == pytest.approx(stock, rel=1e-4)
     assert 1e-4 < abs(rounded / stock - 1) < 0.1
-    assert (calls["fused_experts"], calls["fused_experts_int4"]) == (2 + 6, 2)  # 6 are trials
+    assert (calls["fused_experts"], calls["fused_experts_quantized"]) == (2 + 6, 2)  # 6 are trials
+    output, calls = run("benchmarks/perplexity.py", text, "--device=cpu", "--tokens=40", "--format", "int8", "mxfp4")
+    fine, coarse = (abs(float(value) / stock - 1) for value in re.findall(r"(?:int8|mxfp4): ([\d.]+)\n", output))
+    assert 0 < fine < coarse < 0.2 and calls["linear_quantized"]
 
 
 @pytest.mark.slow

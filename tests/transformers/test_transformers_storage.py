@@ -14,9 +14,9 @@ pytest.importorskip("transformers.models")
 import safetensors.torch
 import transformers
 
-from ex_kernels.transformers import patch
-from ex_kernels.transformers.int4_experts import Int4Experts
-from support.model_logits import CHUNKS, assert_logits_match, experts_of, logits_in_chunks
+from ex_kernels.transformers import load, patch
+from ex_kernels.transformers.layers import building
+from support.model_logits import CHUNKS, assert_logits_match, experts_of, logits_in_chunks, worst_error
 from support.models import FAMILIES, recorded_ops, tiny_model
 
 
@@ -153,24 +153,20 @@ def test_a_bad_weight_in_a_later_layer_leaves_the_model_as_it_was(matrix, value,
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
 @pytest.mark.parametrize("layer", [0, 1])
-def test_a_failure_halfway_cannot_be_saved_and_can_be_finished(layer, failure, monkeypatch, tmp_path, caplog):
-    model, quantize = tiny_model("qwen3_moe"), Int4Experts.from_module
+def test_a_failure_halfway_saves_what_it_holds_and_can_be_finished(layer, failure, monkeypatch, tmp_path, caplog):
+    model, quantize = tiny_model("qwen3_moe"), building.round_experts
     doomed = experts_of(model)[layer]
 
-    def failing(module, group_size):
+    def failing(module, *arguments):
         if module is doomed:
             raise failure
-        return quantize(module, group_size)
+        return quantize(module, *arguments)
 
     with monkeypatch.context() as changes, pytest.raises(failure):
-        changes.setattr(Int4Experts, "from_module", failing)
+        changes.setattr(building, "round_experts", failing)
         patch(model, int4=True, group_size=32)
     assert f"stopped at model.layers.{layer}.mlp.experts" in caplog.text
-    if layer == 0:
-        model.save_pretrained(tmp_path)
-    else:
-        with pytest.raises(RuntimeError, match="save_pretrained: the experts are in ex_kernels' 4-bit layout"):
-            model.save_pretrained(tmp_path)
-        assert not any(tmp_path.iterdir())
+    model.save_pretrained(tmp_path)
+    assert worst_error(logits_in_chunks(load(tmp_path), "dynamic"), logits_in_chunks(model, "dynamic")) < 2e-5
     finished, whole = (patch(m, int4=True, group_size=32) for m in (model, tiny_model("qwen3_moe")))
     assert torch.equal(logits_in_chunks(finished, "dynamic"), logits_in_chunks(whole, "dynamic"))

@@ -55,7 +55,9 @@ def _integers(weight: QuantizedWeight, codes: Tensor, order: Tensor | None) -> C
 def _fp8(weight: QuantizedWeight, codes: Tensor) -> Compressed:
     """Scales that repeat are written by row or by block, which more engines take than groups."""
     scales, (_, rows, k) = weight.scales.mT, codes.shape
-    by_row, by_block, additions = scales[..., :1], scales[:, ::_BLOCK], {}
+    by_row, by_block = scales[..., :1], scales[:, ::_BLOCK]
+    groups: dict[str, Any]
+    additions: dict[str, Tensor] = {}
     widest = weight.group_size == _BLOCK or scales.shape[2] == 1
     if widest and torch.equal(scales, by_row.expand_as(scales)):
         groups, scales = {"strategy": "channel"}, by_row

@@ -20,12 +20,16 @@ Budget = Mapping[int | str, int | str] | None
 _PLANS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
+class ArgumentError(ValueError):
+    """The caller puts its own name before the text."""
+
+
 def _accelerate() -> Any:
     """Imported late, because a model on one device does not need it."""
     try:
         return importlib.import_module("accelerate")
     except ImportError as error:
-        raise ImportError("load_int4: this device_map needs accelerate; pip install accelerate") from error
+        raise ImportError("this device_map needs accelerate; pip install accelerate") from error
 
 
 def _as_device(value: Device) -> torch.device:
@@ -35,11 +39,11 @@ def _as_device(value: Device) -> torch.device:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         needs = f"the CPU, a CUDA GPU, a dict of those by module, or one of {', '.join(_PLANS)}"
-        raise ValueError(f"load_int4: device_map has {value!r}, but needs {needs}")
+        raise ArgumentError(f"device_map has {value!r}, but needs {needs}")
     if device.type == "cpu":
         return torch.device("cpu")
     if (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"load_int4: device_map has {value!r}, but the count of GPUs here is {count}")
+        raise ArgumentError(f"device_map has {value!r}, but the count of GPUs here is {count}")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
@@ -50,7 +54,7 @@ def _given(device_map: DeviceMap) -> dict[str, torch.device]:
 
 
 def choose_dtype(asked: object, configured: object, device_map: DeviceMap, max_memory: Budget) -> torch.dtype:
-    """4-bit experts have no other code to fall back on, so every device must take the dtype."""
+    """Packed layers have no other code to fall back on, so every device must take the dtype."""
     if device_map in _PLANS:
         gpus = range(torch.cuda.device_count()) if max_memory is None else max_memory
         devices = {_as_device(index) for index in gpus if isinstance(index, int)}
@@ -61,10 +65,10 @@ def choose_dtype(asked: object, configured: object, device_map: DeviceMap, max_m
     if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
         if automatic:
             return torch.float16
-        raise ValueError(f"load_int4: dtype has value {asked!r}, but needs float16, bfloat16 or float32")
+        raise ArgumentError(f"dtype has value {asked!r}, but needs float16, bfloat16 or float32")
     unable = next((device for device in devices if not device_tier(device).multiplies(dtype)), None)
     if unable is not None and not automatic:
-        raise ValueError(f"load_int4: the kernels for {unable} do not take {dtype_name(dtype)}; use torch.float16")
+        raise ArgumentError(f"the kernels for {unable} do not take {dtype_name(dtype)}; use torch.float16")
     return dtype if unable is None else torch.float16
 
 
@@ -77,7 +81,7 @@ def infer_device_map(model: PreTrainedModel, plan: str, max_memory: Budget) -> d
     found = accelerate.infer_auto_device_map(model, budget, offload_buffers=True, **options)
     if "disk" in found.values():
         size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        raise ValueError(f"load_int4: the model's {size / 2**30:.3g} GiB do not fit in the memory of the devices")
+        raise ArgumentError(f"the model's {size / 2**30:.3g} GiB do not fit in the memory of the devices")
     if "cpu" in found.values() and torch.cuda.is_available():
         first = next(name for name, device in found.items() if device == "cpu") or "the model"
         logger.warning("ex_kernels found no room on a GPU for %s, so it runs on the CPU, which is slow.", first)
@@ -95,7 +99,7 @@ class Placement:
         tensors = model.state_dict()
         known = {*tensors, *(name for name, _ in model.named_modules())}
         if strange := [name for name in self.devices if name not in known]:
-            raise ValueError(f"load_int4: device_map names {strange[0]!r}, which is not a module of the model")
+            raise ArgumentError(f"device_map names {strange[0]!r}, which is not a module of the model")
         for name in tensors:
             self.device_of(name)
 
@@ -108,7 +112,7 @@ class Placement:
         while owner and owner not in self.devices:
             owner = owner.rpartition(".")[0]
         if (device := self.devices.get(owner, default)) is None:
-            raise ValueError(f"load_int4: device_map gives no device for {name}")
+            raise ArgumentError(f"device_map gives no device for {name}")
         return device
 
     def _disjoint(self, model: PreTrainedModel, name: str = "") -> dict[str, torch.device]:

@@ -6,8 +6,9 @@ import json
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
@@ -15,7 +16,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 INDEX = "model.safetensors.index.json"
-_SETTINGS = ["config.json", "generation_config.json", "quantize_config.json", INDEX]
+ADDITIONS = "additions.ex_kernels"  # a safetensors file, named so that other engines pass over it
+SCHEME_FILES = ("quantize_config.json", "hf_quant_config.json")
+_SETTINGS = ["config.json", "generation_config.json", *SCHEME_FILES, INDEX]
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.uint8, "I64": torch.int64,
+    "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
 
 
 class CheckpointError(ValueError):
@@ -60,21 +68,24 @@ class Files:
             raise CheckpointError(f"{path} holds a {type(content).__name__}, but needs a JSON object")
         return content
 
-    def open_tensors(self, stack: ExitStack) -> Tensors:
+    def open_tensors(self, stack: ExitStack, with_additions: bool = False) -> Tensors:
         """The shards stay open until `stack` closes."""
+        additions = self._fetch([ADDITIONS], "config.json") if with_additions else []
         index = self.read_json(INDEX)
         if index is None:
             self._download(["*.safetensors"])
-            return Tensors([self._only_file()], {}, stack)
+            return Tensors([self._only_file(), *additions], {}, stack)
         owners = index.get("weight_map")
         if not isinstance(owners, dict) or not all(isinstance(shard, str) for shard in owners.values()):
             raise CheckpointError(f"{self.folder / INDEX} needs a weight_map, from each tensor to its file")
-        shards = sorted(set(owners.values()))
-        self._download(shards)
-        for shard in shards:
-            if not (self.folder / shard).is_file():
-                raise CheckpointError(f"{self.folder / shard} is missing, though {INDEX} lists it")
-        return Tensors([self.folder / shard for shard in shards], owners, stack)
+        return Tensors(self._fetch(sorted(set(owners.values())), INDEX) + additions, owners, stack)
+
+    def _fetch(self, names: list[str], listed_in: str) -> list[Path]:
+        self._download(names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise CheckpointError(f"{self.folder / name} is missing, though {listed_in} lists it")
+        return [self.folder / name for name in names]
 
     def _only_file(self) -> Path:
         names = sorted(path.name for path in self.folder.glob("*.safetensors"))
@@ -84,6 +95,11 @@ class Files:
             found = f"{', '.join(names)}, and no {INDEX} to join them" if names else "no safetensors file"
             raise CheckpointError(f"{self.name} has {found}")
         return self.folder / names[0]
+
+
+class Header(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 class Tensors:
@@ -103,9 +119,13 @@ class Tensors:
     def __contains__(self, key: str) -> bool:
         return key in self.shards
 
-    def shape(self, key: str) -> list[int]:
-        return self.shards[key].get_slice(key).get_shape()
+    def header(self, key: str) -> Header:
+        entry = self.shards[key].get_slice(key)
+        if (dtype := _DTYPES.get(entry.get_dtype())) is None:
+            raise CheckpointError(f"{key} has dtype {entry.get_dtype()}, which no supported layout uses")
+        return Header(dtype, tuple(entry.get_shape()))
 
     def read(self, key: str) -> Tensor:
-        """It may be backed by the file, so copy what is to be kept."""
-        return self.shards[key].get_tensor(key)
+        """It may be backed by the file, so copy what is to be kept. E8M0 exponents come as uint8."""
+        tensor = self.shards[key].get_tensor(key)
+        return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e8m0fnu else tensor

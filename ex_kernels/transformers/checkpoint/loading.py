@@ -1,110 +1,119 @@
-"""`load_int4`: opens an AWQ, GPTQ or compressed-tensors MoE checkpoint, with its experts in 4 bits throughout."""
+"""`load`: opens a checkpoint as it was published, with its packed layers packed throughout."""
 
 from __future__ import annotations
 
 import os
-import re
+from collections import Counter
 from contextlib import ExitStack
-from typing import Any
+from math import prod
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
-from ex_kernels.transformers import _compat
-from ex_kernels.transformers.checkpoint.devices import Budget, DeviceMap, Placement, choose_dtype
-from ex_kernels.transformers.checkpoint.experts import ExpertLayer
-from ex_kernels.transformers.checkpoint.files import CheckpointError, Files
-from ex_kernels.transformers.checkpoint.names import match_names
+from ex_kernels._checks import FLOATS
+from ex_kernels.transformers.checkpoint.config import BUILDING, empty_model, read_config
+from ex_kernels.transformers.checkpoint.devices import ArgumentError, Budget, DeviceMap, choose_dtype
+from ex_kernels.transformers.checkpoint.files import CheckpointError, Files, Tensors
+from ex_kernels.transformers.checkpoint.filling import Filling
+from ex_kernels.transformers.checkpoint.linears import Rounding
 from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.checkpoint.schemes import read_scheme
-from ex_kernels.transformers.common import logger
-from ex_kernels.transformers.experts import is_experts
+from ex_kernels.transformers.layers.building import check_rounding
 from ex_kernels.transformers.patching import patch
 
 
-def _read_config(files: Files) -> Any:
-    kind = (files.read_json("config.json") or {}).get("model_type")
-    if kind not in _compat.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        needs = "a causal language model of transformers' own; a checkpoint's code is never run"
-        raise CheckpointError(f"config.json of {files.name} has model_type = {kind!r}, but needs {needs}")
-    config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    for part in (config, config.get_text_config()):
-        part.name_or_path = files.name
-        for key in ("quantization_config", "compression_config"):  # they describe the files, not our model
-            vars(part).pop(key, None)
-    return config
+def _stored_dtype(tensors: Tensors) -> torch.dtype | None:
+    """That of most of the weights that are not packed, for a config.json that names none, as gpt-oss's."""
+    sizes: Counter[torch.dtype] = Counter()
+    for dtype, shape in (tensors.header(key) for key in tensors.shards if key.endswith(".weight")):
+        sizes[dtype] += prod(shape)
+    return next((dtype for dtype, _ in sizes.most_common() if dtype in FLOATS), None)
 
 
-def _put(model: nn.Module, name: str, tensor: Tensor) -> None:
-    owner, _, leaf = name.rpartition(".")
-    setattr(model.get_submodule(owner), leaf, tensor)
+def _read_generation_config(files: Files) -> GenerationConfig | None:
+    if (settings := files.read_json("generation_config.json")) is None:
+        return None
+    try:
+        return GenerationConfig.from_dict(settings)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"generation_config.json of {files.name} has a bad setting: {error}") from error
 
 
-def _empty_model(config: Any, dtype: torch.dtype) -> PreTrainedModel:
-    """On the meta device, but for the buffers that no checkpoint holds, such as rotary frequencies."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    for name, buffer in list(model.named_non_persistent_buffers()):
-        _put(model, name, torch.empty_like(buffer, device="cpu"))
-    model.initialize_weights()
-    for pattern, wide in _compat.dtype_plan(model, dtype).items():
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), name):
-                tensor.data = tensor.data.to(wide)
-    return model
+def _load(
+    files: Files,
+    dtype: torch.dtype | str | None,
+    device_map: DeviceMap,
+    max_memory: Budget,
+    rounding: Rounding | None = None,
+    only_experts: bool = False,
+) -> PreTrainedModel:
+    if (settings := files.read_json("config.json")) is None:
+        raise CheckpointError(f"{files.name} has no config.json")
+    scheme = read_scheme(files, settings)
+    if scheme is None and only_experts:
+        raise CheckpointError(f"{files.name} has no quantization_config in config.json; for a 16-bit one, call load")
+    config, generation = read_config(files.name, settings), _read_generation_config(files)
+    configured = config.dtype
+    model = empty_model(config, chosen := choose_dtype(dtype, configured, device_map, max_memory))
+    with ExitStack() as stack, torch.no_grad():
+        tensors = files.open_tensors(stack, scheme is not None and scheme.has_additions)
+        if configured is None and not only_experts:
+            stored = choose_dtype(dtype, _stored_dtype(tensors), device_map, max_memory)
+            model = model if stored == chosen else empty_model(config, stored)
+        filling = Filling(model, Reader(files.name, tensors, scheme), rounding, not only_experts)
+        if only_experts and not any(layer.is_packed for layer in filling.experts.values()):
+            raise CheckpointError(f"{files.name} has no 4-bit experts; call load, which takes such a model too")
+        placement = filling.fill(device_map, max_memory, "Loading 4-bit weights" if only_experts else "Loading weights")
+    if generation is not None:
+        model.generation_config = generation
+    placement.dispatch(model.eval().requires_grad_(False))
+    with BUILDING:
+        return patch(model)
 
 
-def _claim(model: PreTrainedModel, reader: Reader) -> tuple[dict[str, ExpertLayer], dict[str, str]]:
-    """The layers whose experts the checkpoint has one by one, and the key of each of the model's other tensors."""
-    names = match_names(model, reader.weight_keys())
-    modules = {name: module for name, module in model.named_modules() if is_experts(module)}
-    layers = {
-        name: ExpertLayer(reader, names.experts[name], module)
-        for name, module in modules.items()
-        if name in names.experts
-    }
-    if not any(layer.is_packed for layer in layers.values()):
-        why = f"a {type(model).__name__} has no experts that our ops can run"
-        if modules:
-            why = f"it has no tensor named like {next(iter(modules))}.0.down_proj.{reader.scheme.required[0]}"
-        raise CheckpointError(f"{reader.name} has no 4-bit experts: {why}")
-    partners = model.all_tied_weights_keys | {source: target for target, source in model.all_tied_weights_keys.items()}
-    keys = {}
-    for name, tensor in model.state_dict().items():
-        if name.rpartition(".")[0] not in layers:
-            keys[name] = names.tensors.get(name) or names.tensors.get(partners.get(name, ""), name)
-            reader.claim(keys[name], tensor.shape)
-    whole = [layer.keys.prefix for layer in layers.values()]
-    reader.check_leftovers(whole, _compat.ignored_checkpoint_keys(model))
-    if plain := [name for name in modules if name not in layers or not layers[name].is_packed]:
-        logger.warning("ex_kernels keeps %s in 16 bits, as the checkpoint does.", ", ".join(plain))
-    return layers, keys
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str | None = None,
+    device_map: DeviceMap = None,
+    max_memory: Budget = None,
+    quantize: str | None = None,
+    group_size: int | None = None,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
+) -> PreTrainedModel:
+    """Load a checkpoint, quantised or not, as a patched causal language model, for inference.
 
+    Packed experts and linear layers stay packed. Of a multimodal checkpoint, this loads the text model.
 
-def _fill(model: PreTrainedModel, reader: Reader, device_map: DeviceMap, max_memory: Budget) -> Placement:
-    layers, keys = _claim(model, reader)
-    for name, layer in layers.items():
-        model.set_submodule(name, layer.placeholder())
-    placement, blanks = Placement(model, device_map, max_memory), model.state_dict(keep_vars=True)
-    sizes = {name: blanks[name].nbytes for name in keys}
-    sizes |= {name: sum(t.nbytes for t in model.get_submodule(name).state_dict().values()) for name in layers}
-    loaded: dict[tuple[str, torch.device], Tensor] = {}  # tied weights share one
-    with _compat.tqdm(total=sum(sizes.values()), desc="Loading 4-bit weights", unit="B", unit_scale=True) as progress:
-        for name, size in sizes.items():
-            device = placement.device_of(name)
-            if name in layers:
-                model.set_submodule(name, layers[name].load(device))
-            else:
-                if (keys[name], device) not in loaded:
-                    tensor = reader.read(keys[name], blanks[name].dtype, device)
-                    is_parameter = isinstance(blanks[name], nn.Parameter)
-                    loaded[keys[name], device] = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
-                _put(model, name, loaded[keys[name], device])
-            progress.update(size)
-    for name, buffer in list(model.named_non_persistent_buffers()):
-        _put(model, name, buffer.to(placement.device_of(name, model.device)))
-    return placement
+    Args:
+        name_or_folder: A model on the Hub, or a folder.
+        dtype: By default the checkpoint's, or float16 where a GPU's kernels do not take that.
+        device_map: A device, a dict from module names to devices, or "auto", "balanced", "balanced_low_0" or
+            "sequential". The default is the CPU. A module on the CPU runs there.
+        max_memory: With a planned `device_map`, the most for each device, such as `{0: "12GiB", 1: "12GiB"}`.
+        quantize: "int4", "int8", "fp8", "mxfp4" or "nvfp4" rounds the decoder layers' 16-bit linear layers and experts
+            as they are read.
+        group_size: With `quantize`, as for `ex_kernels.quantize`.
+
+    `revision`, `cache_dir`, `token` and `local_files_only` go to the Hub's client.
+
+    Raises:
+        CheckpointError: A file, tensor or setting is damaged, missing or unsupported. The message names it.
+    """
+    if quantize is not None:
+        check_rounding("load", quantize, group_size)
+    elif group_size is not None:
+        raise ValueError(f"load: group_size has value {group_size!r}, but needs quantize to name a format")
+    files = Files(
+        name_or_folder, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
+    )
+    try:
+        return _load(files, dtype, device_map, max_memory, None if quantize is None else Rounding(quantize, group_size))
+    except ArgumentError as error:
+        raise ValueError(f"load: {error}") from None
 
 
 def load_int4(
@@ -118,30 +127,9 @@ def load_int4(
     token: str | bool | None = None,
     local_files_only: bool = False,
 ) -> PreTrainedModel:
-    """Load a 4-bit AWQ, GPTQ or compressed-tensors checkpoint as a patched causal language model, for inference.
-
-    The routed experts stay in 4 bits, bit for bit. Other packed layers, such as attention's, are unpacked to `dtype`.
-
-    Args:
-        name: A folder, or a model on the Hub.
-        dtype: By default the checkpoint's, or float16 where a GPU's kernels do not take that.
-        device_map: A device, a dict from module names to devices, or "auto", "balanced", "balanced_low_0" or
-            "sequential". The default is the CPU. A module on the CPU runs there.
-        max_memory: With a planned `device_map`, the most for each device, such as `{0: "12GiB", 1: "12GiB"}`.
-
-    `revision`, `cache_dir`, `token` and `local_files_only` go to the Hub's client.
-
-    Raises:
-        CheckpointError: A file, tensor or setting is damaged, missing or unsupported. The message names it.
-    """
+    """`load` for a checkpoint with packed experts, which unpacks all other layers, such as attention's, to `dtype`."""
     files = Files(name, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only)
-    scheme, config = read_scheme(files), _read_config(files)
-    generation = files.read_json("generation_config.json")
-    chosen = choose_dtype(dtype, config.get_text_config().dtype or config.dtype, device_map, max_memory)
-    with ExitStack() as stack, torch.no_grad():
-        model = _empty_model(config, chosen)
-        placement = _fill(model, Reader(files.name, files.open_tensors(stack), scheme), device_map, max_memory)
-    if generation is not None:
-        model.generation_config = GenerationConfig.from_dict(generation)
-    placement.dispatch(model.eval().requires_grad_(False))
-    return patch(model)
+    try:
+        return _load(files, dtype, device_map, max_memory, only_experts=True)
+    except ArgumentError as error:
+        raise ValueError(f"load_int4: {error}") from None

@@ -4,24 +4,47 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ex_kernels._checks import ANY_FLOATS, dtype_name
-from ex_kernels.int4 import Int4Weight
-from ex_kernels.transformers.checkpoint.files import CheckpointError, Tensors
-from ex_kernels.transformers.checkpoint.schemes import Scheme, check_settings
+from ex_kernels.quant import QuantizedWeight
+from ex_kernels.transformers.checkpoint.files import CheckpointError, Header, Tensors
+from ex_kernels.transformers.checkpoint.layouts import (
+    CheckpointCall,
+    Layout,
+    Parts,
+    expected_key,
+    find_layout,
+    group_by_weight,
+)
+from ex_kernels.transformers.checkpoint.ranges import check_underflow, narrow_tensor, narrow_weight
+from ex_kernels.transformers.checkpoint.schemes import Scheme
 from ex_kernels.transformers.common import logger
+from ex_kernels.transformers.layers.building import join_experts
+from ex_kernels.transformers.layers.packed import Projection
 
-_HARMLESS = (r"\.inv_freq$", r"attn\.[qkv]_(scale|zero_point)$")  # the model computes one; its cache stays in 16 bits
+_BATCH_VALUES = 2**26  # converted at once; the scratch is about four bytes for each
+_HARMLESS = (
+    r"\.inv_freq$",  # the model computes it
+    r"[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale|scale_ub|zero_point)$",  # these stay in 16 bits
+    r"(^|\.)(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector)\.",
+)
 
 
-def _narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    result = tensor.to(dtype)
-    if dtype == torch.float16 != tensor.dtype and (result.isinf() & tensor.isfinite()).any():
-        raise CheckpointError(f"{name} has values beyond the range of float16; load it in bfloat16")
-    return result
+class _Packed(NamedTuple):
+    parts: Parts
+    layout: Layout
+    blank: QuantizedWeight  # one matrix, on the meta device
+    stack: int  # the matrices in each of its tensors, or 0 for a single one
+
+
+def _has_entry_for_each(role: str, shape: Sequence[int], stack: int) -> bool:
+    """Stacked experts may share one scale, or one order."""
+    return len(shape) > (role == "group_index") and shape[0] == stack
 
 
 class Reader:
@@ -30,83 +53,142 @@ class Reader:
     Each weight is claimed before any is read, so that a missing or misshapen tensor shows at once.
     """
 
-    def __init__(self, name: str, tensors: Tensors, scheme: Scheme) -> None:
+    def __init__(self, name: str, tensors: Tensors, scheme: Scheme | None) -> None:
         self.name, self.tensors, self.scheme = name, tensors, scheme
-        self._parts = scheme.required + scheme.optional
+        self.weights = group_by_weight(tensors.shards)
         self._claimed: set[str] = set()
-
-    def weight_keys(self) -> list[str]:
-        split = (key.rpartition(".") for key in self.tensors.shards)
-        return list({f"{layer}{dot}{'weight' if part in self._parts else part}": None for layer, dot, part in split})
+        self._packed: dict[str, _Packed] = {}
+        self._layouts: dict[Any, tuple[Layout, QuantizedWeight]] = {}  # thousands of weights share a few
 
     def is_packed(self, key: str) -> bool:
-        layer, _, part = key.rpartition(".")
-        if part != "weight":
-            return False
-        evidence = self._parts[:1] if key in self.tensors else self._parts
-        return any(f"{layer}.{name}" in self.tensors for name in evidence)
+        parts = self.weights.get(key, {})
+        if "codes" in parts or "values" not in parts:
+            return bool(parts)
+        return "scales" in parts and self.tensors.header(key).dtype.itemsize == 1
 
-    def _claim_tensor(self, key: str, shape: Sequence[int] | None = None, needs: str = "") -> None:
+    def lacks(self, key: str, why: str = "") -> CheckpointError:
+        return CheckpointError(f"{self.name} lacks the tensor {key}{why}")
+
+    def claim(self, key: str, blank: Tensor, transposed: bool = False) -> None:
+        """`blank` has the model's shape and dtype. A `transposed` one is stored with its last two sizes swapped."""
+        if self.is_packed(key):
+            return self.claim_packed(key, blank.shape, transposed)
         if key not in self.tensors:
-            raise CheckpointError(f"{self.name} lacks the tensor {key}")
-        if shape is not None and (found := self.tensors.shape(key)) != list(shape):
-            raise CheckpointError(f"{key} has shape {found}, but needs {list(shape)}{needs}, by config.json")
+            raise self.lacks(key)
+        (dtype, shape), needed = self.tensors.header(key), (blank.mT if transposed else blank).shape
+        if blank.is_floating_point() and dtype not in ANY_FLOATS:
+            needs = f"16-bit or 32-bit floats, or the tensor {key}_scale"
+            raise CheckpointError(f"{key} has dtype {dtype_name(dtype)}, but needs {needs}")
+        if shape != needed:
+            raise CheckpointError(f"{key} has shape {list(shape)}, but needs {list(needed)}, by config.json")
         self._claimed.add(key)
 
-    def claim(self, key: str, shape: Sequence[int]) -> None:
-        if not self.is_packed(key):
-            self._claim_tensor(key, shape)
-            return
-        layer = key.removesuffix(".weight")
-        if len(shape) != 2:
-            raise CheckpointError(f"{layer} is packed, but only linear layers can be: it has shape {list(shape)}")
-        settings = check_settings(self.scheme.settings(layer), f" for {layer}")
-        codes_shape = self.scheme.codes_shape(*shape)
-        self._claim_tensor(f"{layer}.{self._parts[0]}", codes_shape, f" for 4-bit weights {list(shape)}")
-        for part in self._parts:
-            if part in self.scheme.required + settings.needs or f"{layer}.{part}" in self.tensors:
-                self._claim_tensor(f"{layer}.{part}")
+    def _require(self, key: str, parts: Parts, roles: Iterable[str]) -> None:
+        for role in roles:
+            if role not in parts:
+                raise self.lacks(expected_key(key, parts, role))
+
+    def claim_packed(self, key: str, shape: Sequence[int], transposed: bool = False) -> None:
+        parts = dict(self.weights[key])
+        if self.scheme is None:
+            raise CheckpointError(f"{self.name} has {min(parts.values())}, but no quantization_config in config.json")
+        if len(shape) not in (2, 3):
+            raise CheckpointError(f"{key} is packed, but only matrices can be: it has shape {list(shape)}")
+        if "values" in parts:
+            parts.setdefault("codes", parts.pop("values"))
+        self._require(key, parts, ("codes", "scales"))
+        stack = shape[0] if len(shape) == 3 else 0
+        headers = {role: self.tensors.header(part) for role, part in parts.items() if role != "shape"}
+        if stack:
+            if (found := headers["codes"].shape)[:1] != (stack,):
+                raise CheckpointError(f"{parts['codes']} has shape {list(found)}, but needs {stack} experts first")
+            headers = {
+                role: Header(dtype, sizes[1:] if _has_entry_for_each(role, sizes, stack) else sizes)
+                for role, (dtype, sizes) in headers.items()
+            }
+        matrix, said = (shape[-2], shape[-1]), self.scheme.settings(key.removesuffix(".weight"))
+        signature = (frozenset(headers.items()), parts["codes"].rpartition(".")[2], matrix, said, transposed)
+        if signature not in self._layouts:
+            layout = find_layout(key, parts, headers, matrix, self.scheme, said, transposed)
+            self._require(key, parts, layout.needs)
+            blanks = {role: torch.empty(sizes, dtype=dtype, device="meta") for role, (dtype, sizes) in layout.headers}
+            self._layouts[signature] = layout, layout.convert(CheckpointCall(parts), blanks).weight
+        layout, blank = self._layouts[signature]
+        self._packed[key] = _Packed(parts, layout, blank, stack)
+        self._claimed.update(parts[role] for role, _ in layout.headers)
+        self._claimed.add(parts.get("shape", parts["codes"]))
+
+    def blank(self, key: str) -> QuantizedWeight:
+        """One of a claimed weight's matrices, on the meta device."""
+        return self._packed[key].blank
 
     def check_leftovers(self, whole_modules: Iterable[str], ignored: Iterable[str]) -> None:
         """Refuse a tensor that would change a layer we use, or one of `whole_modules`. Warn of the others."""
         layers, prefixes = {key.rpartition(".")[0] for key in self._claimed}, tuple(f"{m}." for m in whole_modules)
         harmless, unused = re.compile("|".join([*_HARMLESS, *ignored])), []
         for key in self.tensors.shards:
-            layer, _, part = key.rpartition(".")
             if key in self._claimed or harmless.search(key):
                 continue
-            if layer not in layers and not key.startswith(prefixes):
+            if key.rpartition(".")[0] not in layers and not key.startswith(prefixes):
                 unused.append(key)
-            elif part != "bias" or self.tensors.read(key).any():  # AutoGPTQ gives every layer a bias of zeros
+            # AutoGPTQ gives every layer a bias of zeros, and some writers give float formats such zero points.
+            elif not key.endswith((".bias", "_zero_point")) or self.tensors.read(key).float().any():
                 raise CheckpointError(f"{self.name} has the tensor {key}, which the model of config.json cannot use")
         if unused:
             logger.warning("ex_kernels did not use %d tensors of %s, such as %s.", len(unused), self.name, unused[0])
 
-    def _convert(self, key: str, device: torch.device) -> Int4Weight:
-        layer = key.removesuffix(".weight")
-        present = [part for part in self._parts if part != "weight_shape" and f"{layer}.{part}" in self.tensors]
-        parts = {part: self.tensors.read(f"{layer}.{part}").to(device) for part in present}
-        try:
-            return self.scheme.convert(parts, self.scheme.settings(layer).group_size)
-        except RuntimeError as error:
-            if not str(error).startswith("from_"):  # not a converter's refusal: out of memory, for one
-                raise
-            raise CheckpointError(f"{layer}.{str(error).partition(': ')[2]}") from None
+    def _stack(self, batch: Sequence[tuple[_Packed, int]], role: str, device: torch.device) -> Tensor:
+        """One copy to the device for all the matrices of a batch."""
+        first, start = batch[0]
+        if first.stack:
+            whole = self.tensors.read(first.parts[role])
+            if _has_entry_for_each(role, whole.shape, first.stack):
+                return whole[start : start + len(batch)].to(device)
+            return whole.to(device).expand(len(batch), *whole.shape).contiguous()
+        tensors = [self.tensors.read(packed.parts[role]) for packed, _ in batch]
+        if len(tensors) == 1:
+            return tensors[0][None].to(device)
+        # Torch keeps a pinned block for the next batch, where fresh pages would each cost a fault.
+        shape, dtype = (len(tensors), *tensors[0].shape), tensors[0].dtype
+        staged = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+        return torch.stack(tensors, out=staged).to(device, non_blocking=True)
 
-    def read_int4(self, key: str, dtype: torch.dtype, device: torch.device) -> Int4Weight:
-        weight = self._convert(key, device)
-        return Int4Weight(weight.codes, _narrowed(key, weight.scales, dtype), weight.zeros)
+    def _convert(self, batch: Sequence[tuple[_Packed, int]], device: torch.device) -> Projection:
+        first, _ = batch[0]
+        tensors = {role: self._stack(batch, role, device) for role, _ in first.layout.headers}
+        try:
+            return Projection(*first.layout.convert(CheckpointCall(first.parts), tensors))
+        except CheckpointError:
+            for matrix in batch if len(batch) > 1 else ():  # to name the one at fault
+                self._convert([matrix], device)
+            raise
+
+    def read_packed(self, keys: Sequence[str], device: torch.device) -> tuple[Projection, list[str]]:
+        """The matrices of these weights, joined and in float32, and the key of each one's scales."""
+        matrices = [(self._packed[key], index) for key in keys for index in range(self._packed[key].stack or 1)]
+        step, batches = max(1, _BATCH_VALUES // matrices[0][0].blank.shape.numel()), []
+        for _, alike in groupby(matrices, lambda matrix: matrix[0].layout):
+            run = list(alike)
+            batches += [self._convert(run[start : start + step], device) for start in range(0, len(run), step)]
+        return join_experts(batches), [packed.parts["scales"] for packed, _ in matrices]
+
+    def read_linear(self, key: str, dtype: torch.dtype, device: torch.device) -> Projection:
+        wide, scale_keys = self.read_packed([key], device)
+        weight, ranges = narrow_weight(scale_keys, wide.weight, dtype)
+        check_underflow(ranges)
+        return wide._replace(weight=weight)
 
     def read(self, key: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A packed weight is unpacked."""
-        if self.is_packed(key):
-            weight = self._convert(key, device)
-            exact = weight if weight.dtype == dtype else weight.to(torch.float32)  # so that it is rounded once
-            return _narrowed(key, exact.dequantize()[0], dtype)
-        tensor = self.tensors.read(key)
-        if dtype.is_floating_point and tensor.dtype not in ANY_FLOATS:
-            found = dtype_name(tensor.dtype)
-            raise CheckpointError(
-                f"{key} has dtype {found}, but needs 16-bit or 32-bit floats, or packed 4-bit weights"
-            )
-        return _narrowed(key, tensor.to(device, copy=True), dtype)
+        if key not in self._packed:
+            return narrow_tensor(key, self.tensors.read(key).to(device, copy=True), dtype)
+        wide, scale_keys = self.read_packed([key], device)
+        check_underflow(narrow_weight(scale_keys, wide.weight, dtype)[1])
+        values = wide.dequantize().to(dtype)  # from float32, so that each is rounded once
+        return values if self._packed[key].stack else values[0]
+
+    def read_into(self, key: str, place: Tensor) -> None:
+        """A 16-bit weight. Stacked experts go one by one, so that no second copy of them is made."""
+        stored = self.tensors.read(key)
+        for source, target in zip(stored, place, strict=True) if stored.dim() == 3 else [(stored, place)]:
+            target.copy_(narrow_tensor(key, source.to(place.device), place.dtype))

@@ -1,4 +1,4 @@
-"""Makes a model with 4-bit experts refuse what would lose them, or an adapter's part for them, in silence."""
+"""Keeps transformers from losing a model's packed layers, or an adapter's part for them, in silence."""
 
 from __future__ import annotations
 
@@ -8,25 +8,23 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import PreTrainedModel
 
+from ex_kernels.transformers.checkpoint.saving import Saver
 from ex_kernels.transformers.common import ModelMethod
-from ex_kernels.transformers.int4_experts import Int4Experts
+from ex_kernels.transformers.layers.packed import PackedModule
 
 
 def refuse_to_save(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError(
-        "save_pretrained: the experts are in ex_kernels' 4-bit layout, which from_pretrained cannot read and would "
-        "replace with random weights; save the model before patch(int4=True), or keep its state_dict()"
-    )
+    raise RuntimeError("save_pretrained: this model was pickled by ex_kernels 0.1; call patch(model), and then save it")
 
 
 def _adapter_refusal(unused_keys: Iterable[str]) -> RuntimeError | None:
-    """peft finds an experts module's weights among its parameters, so it passes over 4-bit ones without a word."""
+    """peft finds an experts module's weights among its parameters, so it passes over packed ones without a word."""
     key = min((key for key in unused_keys if ".experts." in f".{key}" and "lora_" in key), default=None)
     if key is None:
         return None
     return RuntimeError(
-        f"the adapter's {key} cannot be applied, because the experts are in 4 bits; merge the adapter into the 16-bit "
-        "model, and then call patch(int4=True)"
+        f"the adapter's {key} cannot be applied, because the experts are packed; merge the adapter into the 16-bit "
+        "model, and then quantise that"
     )
 
 
@@ -57,10 +55,10 @@ def guard_owners(model: nn.Module, name: str) -> None:
         owner = model.get_submodule(name)
         if isinstance(owner, PreTrainedModel) and not isinstance(owner.load_adapter, _AdapterLoader):
             owner.register_load_state_dict_pre_hook(_check_state)
-            vars(owner).update(save_pretrained=refuse_to_save, load_adapter=_AdapterLoader(owner))
+            vars(owner).update(save_pretrained=Saver(owner), load_adapter=_AdapterLoader(owner))
 
 
 def guard(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(module, Int4Experts):
+        if isinstance(module, PackedModule):
             guard_owners(model, name)

@@ -1,0 +1,1 @@
+"""Our modules that stand in for those of a transformers model."""
