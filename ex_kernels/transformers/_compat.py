@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from ex_kernels.transformers._version import lacks
@@ -93,8 +94,8 @@ def is_output_recorder(hook: object) -> bool:
     return getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
-def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
-    return kind._from_config(config, dtype=dtype)
+def from_config(class_name: str, config: Any, dtype: torch.dtype) -> Any:
+    return getattr(transformers, class_name)._from_config(config, dtype=dtype)
 
 
 def mark_initialized(module: nn.Module) -> None:

@@ -14,12 +14,12 @@ pytest.importorskip("transformers.models")
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ex_kernels import Int4Weight, Tier
-from ex_kernels.transformers import CheckpointError, load_int4
+from ex_kernels.transformers import CheckpointError, load, load_int4
 from ex_kernels.transformers.checkpoint import devices as checkpoint_devices
 from ex_kernels.transformers.layers.experts import QuantizedExperts
 from support import assert_same_bits, tier
 from support.checkpoints import LINEAR, Checkpoint, assert_like_stock, logits
-from support.models import padded_batch, recorded_ops
+from support.models import padded_batch, recorded_ops, tiny_model
 
 COMPRESSED = "compressed-tensors"
 
@@ -252,14 +252,15 @@ def test_a_hub_name_resolves_through_the_clients_cache(tmp_path):
 
 
 def test_the_examples_of_the_page_run(tmp_path, monkeypatch):
-    page = Path(__file__).parents[2] / "docs" / "int4.md"
+    page = Path(__file__).parents[2] / "docs" / "checkpoints.md"
     if not page.exists():
         pytest.skip("the tests were copied without the docs")
     pytest.importorskip("accelerate")
     monkeypatch.chdir(tmp_path)
     checkpoint, names = Checkpoint(), {}
     checkpoint.write(tmp_path / "my-awq-model")
+    tiny_model("llama").save_pretrained(tmp_path / "my-16-bit-model")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
-    assert names["output"].any()
     assert_like_stock(names["model"], checkpoint.stock_model())
+    assert torch.equal(logits(load("my-nvfp4-model", device_map="auto")), logits(names["rounded"]))
     assert_same_bits(names["expert"].dequantize()[0], names["model"].model.layers[0].mlp.experts.w13.dequantize()[0])

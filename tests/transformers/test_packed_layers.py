@@ -1,7 +1,9 @@
 """Packed layers behave as the modules that they stand in for."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -41,6 +43,21 @@ def test_copies_pickles_and_state(tmp_path, format):
         twin.load_state_dict(model.state_dict())
         assert torch.equal(logits(twin), answer)
     assert save(model.state_dict())
+
+
+def test_a_model_is_saved_without_a_name_and_freed_without_the_collector(tmp_path):
+    model = patch(tiny_model("mixtral"), quantize="fp8")
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    load(tmp_path).save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+    model = load(tmp_path)
+    codes = weakref.ref(experts_of(model)[0].w13_codes)
+    gc.disable()
+    try:
+        del model
+        assert codes() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])

@@ -19,7 +19,7 @@ from ex_kernels.transformers import _compat
 HOOK = Path(_compat.__file__).parent
 # Besides our own, which start with `_ex_` or are reached through `self`: torch's, a named tuple's and accelerate's.
 NOT_TRANSFORMERS = {
-    *dir(torch), *dir(torch.Tensor), *dir(nn.Module()), *dir(nn.modules.module), "_local_tensor",
+    *dir(torch), *dir(torch.Tensor), *dir(nn.Module()), *dir(nn.modules.module), "_local_tensor", "_schema",
     "_asdict", "_fields", "_replace", "_old_forward", "_hf_hook",
 }  # fmt: skip
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel
 
@@ -84,7 +83,7 @@ def _leave_out_towers(model: PreTrainedModel) -> None:
 
 def _build(config: Any, dtype: torch.dtype) -> PreTrainedModel:
     with torch.device("meta"):
-        model = _compat.from_config(getattr(transformers, str(_class_name(config.model_type))), config, dtype)
+        model = _compat.from_config(str(_class_name(config.model_type)), config, dtype)
     _leave_out_towers(model)
     for name, buffer in list(model.named_non_persistent_buffers()):
         put(model, name, torch.empty_like(buffer, device="cpu"))

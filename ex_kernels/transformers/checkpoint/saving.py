@@ -129,8 +129,25 @@ def _write_weights(folder: Path, entries: Entries, limit: int) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": owners}, indent=2))
 
 
+def _shell(model: nn.Module) -> nn.Module:
+    shell = copy.copy(model)
+    vars(shell).pop("save_pretrained", None)
+    return shell
+
+
 class Saver(ModelMethod):
-    """Stands in for `save_pretrained`."""
+    """Stands in for `save_pretrained`.
+
+    In `load(...).save_pretrained(...)` nothing holds the model during the call. A shallow copy then serves: it has
+    the same modules, and makes no cycle that would keep them on the GPU after `del model`.
+    """
+
+    def __init__(self, model: nn.Module, shell: nn.Module | None = None) -> None:
+        super().__init__(model)
+        self._shell = _shell(model) if shell is None else shell
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model, _shell(self.model))
 
     def __call__(
         self,
@@ -142,7 +159,8 @@ class Saver(ModelMethod):
     ) -> None:
         if given := [name for name, value in others.items() if value and name != "safe_serialization"]:
             raise TypeError(f"save_pretrained: a model with packed layers does not take {', '.join(given)}")
-        model, limit = self.model, _compat.convert_file_size_to_int(max_shard_size)
+        model = self._shell if self.model is None else self.model
+        limit = _compat.convert_file_size_to_int(max_shard_size)
         export = _Export(model)
         if not is_main_process:
             return

@@ -24,7 +24,6 @@ class _WeightView(Tensor):
     """What code gets that reads a packed layer's `weight`. Most want its dtype or device, which cost nothing."""
 
     layer: QuantizedLinear
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
     __setitem__: Any = _refuse_to_write
     data: Any = property(lambda self: self, _refuse_to_write)
 
