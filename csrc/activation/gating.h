@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "core/types.h"
@@ -14,6 +16,10 @@ struct Gating {
   float up_offset = 0.0f;
 
   EX_HOST_DEVICE explicit operator bool() const { return kind != kNone; }
+  // With an alpha of at least 1, no activation's negative tail passes -1.
+  bool stays_below(float bound) const {
+    return alpha >= 1 && std::max(limit, 1.0f) * (limit + std::abs(up_offset)) < bound;
+  }
   EX_HOST_DEVICE bool is_swiglu() const {
     return kind == kSilu && alpha == 1.0f && up_offset == 0.0f && limit > std::numeric_limits<float>::max();
   }

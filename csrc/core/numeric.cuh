@@ -45,6 +45,28 @@ EX_DEVICE uint32_t pack_pair(float low, float high) {
   }
 }
 
+template <typename T>
+constexpr bool kIsHalf = std::is_same_v<T, __half>;
+
+template <typename T>
+using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
+
+// Each of these gives one number twice.
+template <typename T>
+EX_DEVICE Pair<T> pair_of(float x) {
+  return bit_cast<Pair<T>>(pack_pair<T>(x, x));
+}
+
+template <typename T>
+EX_DEVICE Pair<T> pair_of_bits(uint16_t bits) {
+  return {bit_cast<T>(bits), bit_cast<T>(bits)};
+}
+
+template <typename T>
+EX_DEVICE Pair<T> power_of_two(int exponent) {
+  return bit_cast<Pair<T>>((kIsHalf<T> ? (exponent + 15) << 10 : (exponent + 127) << 7) * 0x10001);
+}
+
 EX_DEVICE float load_float(const FloatView& view, int64_t i) {
   i *= view.stride;
   if (view.dtype == DType::kFloat32) return static_cast<const float*>(view.data)[i];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation/gating.cuh"
+#include "formats/policy.cuh"
 #include "gemm/scheduler.cuh"
 
 namespace ex {
@@ -10,6 +11,19 @@ template <typename T>
 EX_DEVICE float load_bias(const Projection& projection, int group, int column, bool up) {
   if (!projection.bias.data || column >= projection.columns) return 0.0f;
   return to_float(static_cast<const T*>(projection.bias.data)[projection.bias.offset(group, column, up)]);
+}
+
+// The factor of a column's accumulators.
+template <typename F>
+EX_DEVICE float load_global_scale(const Projection& projection, int group, int column, bool up) {
+  if constexpr (!F::kHasGlobalScales) return 1.0f;
+  const Scaling& scaling = projection.scaling;
+  const int matrix = min(scaling.matrix_rows.quotient(column + (up ? projection.columns : 0)), scaling.matrices - 1);
+  return F::kGlobalFactor * scaling.global[int64_t{group} * scaling.matrices + matrix];
+}
+
+EX_DEVICE void mark_escaped(const GemmParams& p, const GemmTile& tile, int row) {
+  if (p.escaped_rows && row < tile.rows) p.escaped_rows[tile.first_row + row] = 1;
 }
 
 // Where a row of the tile goes, or -1 if nowhere.

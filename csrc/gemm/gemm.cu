@@ -18,26 +18,27 @@ __global__ void zero_unowned_rows_kernel(const GemmParams p) {
   }
 }
 
-// A short dense GEMM only streams its weights; split along K, the mma.sync kernel has every SM doing that.
-bool uses_sm90_kernel(const GemmParams& p, const Device& device) {
-  if (device.tier != Tier::kSm90) return false;
-  return p.counts ? p.projection.k_stride == 1 : p.rows > 32;
-}
-
 }  // namespace
 
-int64_t partial_sum_count(const GemmParams& p, const Device& device) {
-  return uses_sm90_kernel(p, device) ? 0 : mma_partial_sum_count(p, device);
-}
-
-bool repays_tile_counter(const GemmParams& p, const Device& device) {
-  return uses_sm90_kernel(p, device) && p.rows >= 2048;
-}
-
-void grouped_gemm(const GemmParams& p, const Stream& stream) {
-  if (!uses_sm90_kernel(p, stream.device)) return mma_gemm(p, stream);
-  if (p.projection.int4) return int4_sm90_gemm(p, stream);
-  p.counts ? routed_sm90_gemm(p, stream) : dense_sm90_gemm(p, stream);
+void run_gemm(GemmParams p, const GemmPlan& plan, const Stream& stream) {
+  if (!plan.claims_tiles) p.tile_counter = nullptr;
+  switch (plan.kernel) {
+    case GemmKernel::kGemv:
+      return dense_gemv(p, plan, stream);
+    case GemmKernel::kMma:
+      return mma_gemm(p, plan, stream);
+    case GemmKernel::kSm90Split:
+      return split_sm90_gemm(p, plan, stream);
+    case GemmKernel::kSm90Plain:
+      return plain_sm90_gemm(p, plan, stream);
+    case GemmKernel::kSm90Flipped:
+    case GemmKernel::kSm90Wide:
+      return flipped_sm90_gemm(p, plan, stream);
+    case GemmKernel::kSm90Packed:
+      return packed_sm90_gemm(p, plan, stream);
+    case GemmKernel::kSm90ShortPacked:
+      return short_packed_sm90_gemm(p, plan, stream);
+  }
 }
 
 void zero_unowned_rows(const GemmParams& params, const Stream& stream) {

@@ -1,11 +1,12 @@
-// The grouped GEMM behind hgemm, group_gemm and the fused layer: group g multiplies its rows by its own weights.
+// The grouped GEMM behind linear, hgemm, group_gemm and the fused layer: group g multiplies its rows by its own
+// weights.
 //
 // All rows are 16-byte aligned and padded with zeros to whole 16-byte chunks. Output rows are written in whole
 // chunks too; past `columns` they hold products with zero weights.
 #pragma once
 
 #include "activation/gating.h"
-#include "runtime/device.h"
+#include "gemm/plan.h"
 
 namespace ex {
 
@@ -21,25 +22,16 @@ struct ColumnLayout {
   }
 };
 
-// What turns 4-bit codes into weights. Both arrays are contiguous [groups][K >> shift][rows].
-struct Int4Scales {
-  const void* scales = nullptr;    // of the activations' dtype
-  const uint8_t* zeros = nullptr;  // 8 if there are none
-  int shift = 0;                   // 32, 64 or 128 codes share a scale
-  int rows = 0;                    // if gated: the gate rows, then the up rows
-
-  EX_HOST_DEVICE explicit operator bool() const { return scales != nullptr; }
-};
-
 // The weight side of a product.
 struct Projection {
   int columns = 0;
   int size_k = 0;
   ColumnLayout weights;
   int64_t k_stride = 1;  // if not 1, the weights are [K][N]: never gated, and `columns` is a multiple of 8
-  ColumnLayout bias;     // optional, of the activations' dtype
+  ColumnLayout bias;     // optional, of the activations' dtype; in whole chunks, for a dense product
   Gating gating;
-  Int4Scales int4;  // if set, each 16-bit element of `weights` is four codes, laid out as in formats/int4.cuh
+  Format format = Format::kPlain;  // `weights` counts in 16 bits, whatever the format
+  Scaling scaling;
 };
 
 struct GemmParams {
@@ -58,32 +50,40 @@ struct GemmParams {
   int64_t out_stride;
   IndexView target_rows;              // row p is stored at this row, or nowhere if that is outside [0, rows)
   const float* row_scales = nullptr;  // applied in fp32
+  uint8_t* escaped_rows = nullptr;    // optional, and zero; a gated product marks rows with an escape (overflow.cuh)
 
-  // The kernel just ahead in the stream is ours and writes nothing but x, so the weights may be read before it ends.
+  // The kernel just ahead in the stream is ours and writes nothing but x and row_scales, so the weights may be read
+  // before it ends.
   bool weights_ready = false;
   int* tile_counter = nullptr;    // optional, and zero; with it, persistent blocks take the next tile as they come free
-  float* partial_sums = nullptr;  // partial_sum_count() of them
+  float* partial_sums = nullptr;  // as many as partial_sum_count says
 };
 
-// A dense GEMM with too few tiles for the GPU is split along K, and needs this much scratch.
-int64_t partial_sum_count(const GemmParams& params, const Device& device);
+inline GemmProblem problem_of(const Projection& w, int rows, int groups, bool routed = true, bool gathered = false) {
+  return {w.format, rows, w.columns, w.size_k, groups, routed, gathered, static_cast<bool>(w.gating), w.k_stride != 1};
+}
 
-// Whether a tile counter is worth a launch of its own to zero it.
-bool repays_tile_counter(const GemmParams& params, const Device& device);
+inline GemmProblem problem_of(const GemmParams& p) {
+  return problem_of(p.projection, p.rows, p.groups, static_cast<bool>(p.counts), p.source_rows != nullptr);
+}
 
-// Whether gathered rows are worth copying into order first.
-bool repays_copying_rows(const GemmParams& params, const Device& device);
+// The mma.sync kernel adds its splits through memory.
+inline int64_t partial_sum_count(const GemmParams& p, const GemmPlan& plan) {
+  return plan.kernel == GemmKernel::kMma && plan.splits > 1 ? int64_t{plan.splits} * p.rows * p.out_stride : 0;
+}
 
-void grouped_gemm(const GemmParams& params, const Stream& stream);
+void run_gemm(GemmParams params, const GemmPlan& plan, const Stream& stream);
 
 // Zeroes the output rows past the sum of the counts.
 void zero_unowned_rows(const GemmParams& params, const Stream& stream);
 
-// The kernels between which grouped_gemm chooses.
-int64_t mma_partial_sum_count(const GemmParams& params, const Device& device);
-void mma_gemm(const GemmParams& params, const Stream& stream);
-void routed_sm90_gemm(GemmParams params, const Stream& stream);        // [N][K] weights
-void dense_sm90_gemm(const GemmParams& params, const Stream& stream);  // one group, without bias, gating or row tables
-void int4_sm90_gemm(const GemmParams& params, const Stream& stream);
+// The kernels between which run_gemm chooses.
+void dense_gemv(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void mma_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void split_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void plain_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void flipped_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void packed_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void short_packed_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 
 }  // namespace ex

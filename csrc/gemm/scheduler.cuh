@@ -9,14 +9,9 @@
 
 namespace ex {
 
-// Every tile multiplies this many weight rows: as many columns, or half as many if they are gated.
-constexpr int kTileWeightRows = 128;
-
 EX_HOST_DEVICE int tile_columns(const Projection& projection) {
   return projection.gating ? kTileWeightRows / 2 : kTileWeightRows;
 }
-
-inline int column_tiles(const GemmParams& p) { return ceil_div(p.projection.columns, tile_columns(p.projection)); }
 
 struct GemmTile {
   int group;
@@ -30,12 +25,6 @@ struct TileGrid {
   int row_step;  // a group is cut into equal tiles, rounded up to this power of two
   int column_tiles;
   int band;  // this many row tiles go through all columns together, so that both operands are reused in L2
-
-  // An upper bound, whatever the counts are.
-  int64_t max_tiles(const GemmParams& p) const {
-    const int64_t partial_tiles = std::min(p.groups, p.rows);
-    return (p.rows + partial_tiles * (max_rows - 1)) / max_rows * column_tiles;
-  }
 
   // As if the group of `count` rows were the first.
   EX_DEVICE GemmTile tile_of_group(unsigned count, unsigned index) const {

@@ -5,9 +5,10 @@
 namespace ex {
 namespace {
 
-// Hopper's sorted kernel unpacks 4-bit weights faster. That repays the sort if they are many, and fill the SMs.
+// Hopper's sorted kernel unpacks weights faster. That repays the sort if they are many, and fill the SMs.
 bool repays_sorting(const LayerParams& p, const Device& device) {
-  if (!p.down.int4 || device.tier != Tier::kSm90) return false;
+  if (p.down.format == Format::kPlain || device.tier != Tier::kSm90) return false;
+  if (const int forced = tuned("T_SORT", 0)) return forced > 0;  // TUNING
   const int64_t columns = int64_t{std::min(p.slots(), p.experts)} * p.down.columns;
   return columns >= 192 * device.sm_count && columns * p.down.size_k * 3 / 2 >= 96 << 20;
 }
@@ -21,6 +22,7 @@ struct Scratch {
   int *ids, *sorted_slots, *sorted_tokens, *sizes, *sort;
   float *weights, *sorted_weights;
   int2* tile_counters;
+  uint8_t* escaped_rows = nullptr;
   int64_t bytes = 0;
 
   Scratch(const LayerParams& p, const Device& device, void* base) {
@@ -37,6 +39,7 @@ struct Scratch {
     take(sorted_slots, slots);
     take(sorted_tokens, slots);
     take(sorted_weights, slots);
+    if (may_overflow(p)) take(escaped_rows, slots);
     take(sizes, p.experts);
     take(tile_counters, 1);
     take(sort, sort_scratch_ints(slots, p.experts));
@@ -55,6 +58,7 @@ void sort_by_expert(const LayerParams& p, const Scratch& scratch, const Stream& 
   sort.sorted_tokens = scratch.sorted_tokens;
   sort.sorted_weights = scratch.sorted_weights;
   sort.tile_counters = scratch.tile_counters;
+  sort.escaped_rows = scratch.escaped_rows;
   sort_slots(sort, stream);
 }
 
@@ -63,7 +67,8 @@ void multiply_gate_and_up(const LayerParams& p, const Scratch& scratch, const St
                   {scratch.sizes}, p.hidden,     p.hidden_stride, scratch.sorted_tokens,
                   scratch.inner,   p.down.size_k};
   gemm.tile_counter = &scratch.tile_counters->x;
-  if (repays_copying_rows(gemm, stream.device)) {
+  gemm.escaped_rows = scratch.escaped_rows;
+  if (repays_copying_rows(problem_of(gemm), stream.device)) {
     // `outputs` has the same shape, and is free until the second GEMM.
     expand_rows({p.dtype, p.hidden, p.hidden_stride, scratch.outputs, p.slots(), p.out_stride}, {scratch.sorted_slots},
                 p.topk, UnusedRows::kLeftAlone, stream);
@@ -71,7 +76,20 @@ void multiply_gate_and_up(const LayerParams& p, const Scratch& scratch, const St
     gemm.x_stride = p.out_stride;
     gemm.source_rows = nullptr;
   }
-  grouped_gemm(gemm, stream);
+  run_gemm(gemm, plan_gemm(problem_of(gemm), stream.device), stream);
+  if (!scratch.escaped_rows) return;
+  shrink_rows(scratch.inner, p.slots(), p.down.size_k, scratch.escaped_rows, scratch.sorted_weights, stream);
+}
+
+// The bias is added with the sum over the slots, because a shrunk row's weight no longer suits it.
+void multiply_down(const LayerParams& p, const Scratch& scratch, const Stream& stream) {
+  GemmParams gemm{
+      p.dtype,       p.down,  p.experts,       p.slots(),    {scratch.sizes},        scratch.inner,
+      p.down.size_k, nullptr, scratch.outputs, p.out_stride, {scratch.sorted_slots}, scratch.sorted_weights};
+  gemm.projection.bias = {};
+  gemm.weights_ready = true;
+  gemm.tile_counter = &scratch.tile_counters->y;
+  run_gemm(gemm, plan_gemm(problem_of(gemm), stream.device), stream);
 }
 
 }  // namespace
@@ -80,17 +98,12 @@ int64_t layer_scratch_bytes(const LayerParams& p, const Device& device) { return
 
 void expert_layer(const LayerParams& p, void* memory, const Stream& stream) {
   const Scratch scratch(p, stream.device, memory);
-  if (decodes(p, stream.device)) {
-    return (p.down.int4 ? decode_int4_expert_layer : decode_expert_layer)(p, scratch.inner, stream);
-  }
+  if (decodes(p, stream.device)) return decode_expert_layer(p, scratch.inner, stream);
   sort_by_expert(p, scratch, stream);
   multiply_gate_and_up(p, scratch, stream);
-  const IndexView sizes{scratch.sizes}, sorted_slots{scratch.sorted_slots};
-  grouped_gemm({p.dtype, p.down, p.experts, p.slots(), sizes, scratch.inner, p.down.size_k, nullptr, scratch.outputs,
-                p.out_stride, sorted_slots, scratch.sorted_weights, /*weights_ready=*/true, &scratch.tile_counters->y},
-               stream);
+  multiply_down(p, scratch, stream);
   combine_rows({p.dtype, scratch.outputs, p.out_stride, p.out, p.tokens, p.out_stride},
-               {p.topk, {}, {}, p.ids, p.experts}, stream);
+               {p.topk, {}, {}, p.ids, p.experts, {p.down.bias.data, p.down.bias.group_stride, p.weights}}, stream);
 }
 
 }  // namespace ex

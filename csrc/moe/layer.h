@@ -6,8 +6,7 @@
 
 namespace ex {
 
-struct LayerParams {
-  DType dtype;
+struct LayerRouting {
   int tokens, topk, experts;
 
   // Either the router's logits, or ids and weights by slot.
@@ -15,28 +14,32 @@ struct LayerParams {
   IndexView ids;
   FloatView weights;
 
+  EX_HOST_DEVICE int slots() const { return tokens * topk; }
+};
+
+struct LayerParams : LayerRouting {
+  DType dtype;
   const void* hidden;
   int64_t hidden_stride;
   Projection gate_up;
-  Projection down;  // its K is gate_up's columns, rounded up to 8
+  Projection down;  // its K is gate_up's columns, rounded up to 8. A bias needs `ids`, and rows in whole chunks.
   void* out;
   int64_t out_stride;  // down's columns, rounded up to 8
-
-  EX_HOST_DEVICE int slots() const { return tokens * topk; }
 };
+
+// Whether a gated product may need an escape (activation/overflow.cuh).
+inline bool may_overflow(const LayerParams& p) {
+  return p.dtype == DType::kFloat16 && !p.gate_up.gating.stays_below(60000);
+}
 
 int64_t layer_scratch_bytes(const LayerParams& params, const Device& device);
 void expert_layer(const LayerParams& params, void* scratch, const Stream& stream);
 
 // A few tokens ride on the narrow side of the matrix instruction, and the weights stream past without a sort.
-constexpr int kMaxDecodeTokens = 8;
+constexpr int kMaxDecodeTokens = kGemvRows;
 constexpr int kMaxDecodeSlots = 128;
 
 // `inner` has a row of down.size_k elements for each slot.
 void decode_expert_layer(const LayerParams& params, void* inner, const Stream& stream);
-void decode_int4_expert_layer(const LayerParams& params, void* inner, const Stream& stream);
-
-// The same for one group of at most kMaxDecodeTokens rows and [N][K] weights.
-void gemv(const GemmParams& params, const Stream& stream);
 
 }  // namespace ex

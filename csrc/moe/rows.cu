@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "activation/gating.cuh"
+#include "activation/overflow.cuh"
 #include "core/vector.cuh"
 #include "moe/rows.h"
 #include "ptx/memory.cuh"
@@ -56,6 +57,15 @@ struct Combine {
 #pragma unroll
         for (int i = 0; i < kSize; ++i) sums[i] += weight * values[j][i];
       }
+    }
+#pragma unroll 4
+    for (int j = 0; how.bias.rows && j < how.topk; ++j) {
+      const int slot = token * how.topk + j, expert = how.ids.in_range(slot, how.experts);
+      Vector<T, kSize> bias;
+      bias.load(static_cast<const T*>(how.bias.rows) + max(expert, 0) * how.bias.stride + column);
+      const float weight = load_float(how.bias.weights, slot);
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) sums[i] += expert < 0 ? 0.0f : weight * bias[i];
     }
     result.fill([&](int i) { return sums[i]; });
   }
@@ -114,7 +124,30 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A lane looks at one row's mark, and a warp shrinks the rows that its lanes found.
+__global__ void __launch_bounds__(1024)
+    shrink_rows_kernel(uint4* rows, const int count, const int chunks, const uint8_t* escaped, float* weights) {
+  ptx::release_dependents();
+  ptx::wait_for_inputs();
+  for (int64_t first = blockIdx.x * blockDim.x + threadIdx.x / 32 * 32; first < count;
+       first += gridDim.x * blockDim.x) {
+    const bool own = first + lane_index() < count && escaped[first + lane_index()];
+    if (own) weights[first + lane_index()] *= kShrink;
+    for (unsigned left = __ballot_sync(kAllLanes, own); left; left &= left - 1) {
+      uint4* const row = rows + (first + __ffs(left) - 1) * chunks;
+      for (int i = lane_index(); i < chunks; i += 32) row[i] = shrink(row[i]);
+    }
+  }
+}
+
 }  // namespace
+
+void shrink_rows(void* rows, int count, int width, const uint8_t* escaped, float* weights, const Stream& stream) {
+  // Few blocks, because each keeps the next GEMM off its SM while it waits.
+  const int blocks = std::min(ceil_div(count, 4096), 16);
+  launch(shrink_rows_kernel, {dim3(blocks), dim3(1024)}, stream, static_cast<uint4*>(rows), count, width / 8, escaped,
+         weights);
+}
 
 void expand_rows(RowMap map, IndexView sorted_slots, int topk, UnusedRows unused, const Stream& stream) {
   dispatch_float(map.dtype, [&](auto zero) {

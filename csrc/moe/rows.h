@@ -24,6 +24,10 @@ void expand_rows(RowMap map, IndexView sorted_slots, int topk, UnusedRows unused
 // Each input row is `width` gate values, then as many up values.
 void gate_rows(const RowMap& map, const Gating& gating, const Stream& stream);
 
+// Of float16 rows in whole chunks, divides the escaped ones by kShrink (activation/overflow.cuh), and multiplies their
+// weights by it. The kernel behind it may start while the one ahead of it still runs.
+void shrink_rows(void* rows, int count, int width, const uint8_t* escaped, float* weights, const Stream& stream);
+
 // Row t is the sum over token t's slots. Everything but `topk` is optional, and indexed by slot.
 struct Combination {
   int topk;
@@ -31,6 +35,13 @@ struct Combination {
   IndexView slot_rows;  // where a slot's input row is; a slot with a row out of range is skipped
   IndexView ids;        // a slot with an id outside [0, experts) is skipped
   int experts = 0;
+
+  // A slot also adds its expert's row of these, times its own weight. The rows are laid out like the input's.
+  struct {
+    const void* rows = nullptr;
+    int64_t stride = 0;
+    FloatView weights;
+  } bias;
 };
 
 void combine_rows(const RowMap& map, const Combination& combination, const Stream& stream);

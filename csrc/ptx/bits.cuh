@@ -10,4 +10,16 @@ EX_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
   return word;
 }
 
+// (word & mask) ^ bits
+EX_DEVICE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// (ones & mask) | (zeros & ~mask)
+EX_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(ones) : "r"(mask), "r"(zeros));
+  return ones;
+}
+
 }  // namespace ex::ptx

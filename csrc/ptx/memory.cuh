@@ -85,6 +85,14 @@ EX_DEVICE void copy_async(uint32_t address, const void* source, bool valid = tru
                : "memory");
 }
 
+// The same for 4 or 8 bytes.
+template <int kBytes>
+EX_DEVICE void copy_words_async(uint32_t address, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(__cvta_generic_to_global(source)),
+               "n"(kBytes), "r"(valid ? kBytes : 0)
+               : "memory");
+}
+
 EX_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.
@@ -109,6 +117,16 @@ EX_DEVICE void load_matrices(uint32_t (&r)[4], uint32_t address) {
                  : "r"(address)
                  : "memory");
   }
+}
+
+// Two of them.
+template <bool kTransposed>
+EX_DEVICE void load_matrices(uint32_t (&r)[2], uint32_t address) {
+  static_assert(!kTransposed);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+               : "=r"(r[0]), "=r"(r[1])
+               : "r"(address)
+               : "memory");
 }
 
 // sm90: the reverse of load_matrices.

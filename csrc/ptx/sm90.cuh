@@ -65,6 +65,17 @@ EX_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Brings bytes into L2, which stays coherent: so a kernel may do this before the one ahead of it has ended.
+EX_DEVICE void prefetch_bytes(const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)), "r"(bytes));
+}
+
+// The same for one box of a tensor map.
+EX_DEVICE void prefetch_box(const CUtensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z),
+               "r"(w));
+}
+
 // One box of a tensor map to shared memory; coordinates are innermost first.
 #define EX_TENSOR_COPY(RANK) "cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
@@ -95,6 +106,18 @@ EX_DEVICE void multicast_box(uint32_t address, const CUtensorMap& map, uint32_t 
 }
 
 #undef EX_TENSOR_COPY
+
+// From the same address in block `rank` of the cluster.
+EX_DEVICE float4 load_from_block(uint32_t address, int rank) {
+  float4 v;
+  asm volatile(
+      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [remote];}"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(address), "r"(rank)
+      : "memory");
+  return v;
+}
 
 EX_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "runtime/cards.h"
+
 #ifndef EX_TEST_TIER
 #define EX_TEST_TIER 0
 #endif
@@ -29,15 +31,13 @@ Tier tier_of(const cudaFuncAttributes& code) {
 }
 
 void imitate_card(Device& device) {
-  struct Card {
-    int sm_count, block_kb, sm_kb, l2_mb;
-  };
-  constexpr Card kV100{80, 96, 96, 6}, kT4{40, 64, 64, 4}, kRtx3090{82, 99, 100, 6};
-  const Card card = device.tier == Tier::kSm70 ? kV100 : device.tier == Tier::kSm75 ? kT4 : kRtx3090;
+  const char* asked = std::getenv("EX_KERNELS_TEST_CARD");
+  const auto of_tier = [&](const Card& card) { return card.tier == device.tier; };
+  const Device card = device_of_card(asked ? asked : std::find_if(std::begin(kCards), std::end(kCards), of_tier)->name);
   device.sm_count = card.sm_count;
-  device.shared_bytes = std::min(device.shared_bytes, card.block_kb << 10);
-  device.shared_bytes_per_sm = std::min(device.shared_bytes_per_sm, card.sm_kb << 10);
-  device.l2_bytes = card.l2_mb << 20;
+  device.shared_bytes = std::min(device.shared_bytes, card.shared_bytes);
+  device.shared_bytes_per_sm = std::min(device.shared_bytes_per_sm, card.shared_bytes_per_sm);
+  device.l2_bytes = card.l2_bytes;
   if (const char* text = std::getenv("EX_KERNELS_SM_COUNT")) {
     char* end = nullptr;
     const long count = std::strtol(text, &end, 10);
@@ -64,6 +64,8 @@ Device probe(int index) {
   device.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
   device.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);
   device.l2_bytes = attribute(cudaDevAttrL2CacheSize, index);
+  device.capability = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) + "." +
+                      std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
   device.dependent_launch = code.ptxVersion >= 90;
   // Measured: 3% faster with the H100's five stacks of memory, and 3% slower with the H200's six.
   device.prefers_line_pairs = attribute(cudaDevAttrGlobalMemoryBusWidth, index) <= 5 * 1024;
@@ -72,6 +74,16 @@ Device probe(int index) {
 }
 
 }  // namespace
+
+Device device_of_card(const std::string& name) {
+  std::string known;
+  for (const Card& card : kCards) {
+    if (name == card.name)
+      return {0, card.tier, card.sm_count, card.block_kb << 10, card.sm_kb << 10, card.l2_mb << 20};
+    known += (known.empty() ? "" : ", ") + std::string(card.name);
+  }
+  throw std::runtime_error("the card has name '" + name + "', but needs one of " + known);
+}
 
 const Device& get_device(int index) {
   static Device devices[kMaxDevices];

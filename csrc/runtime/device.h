@@ -20,7 +20,8 @@ struct Device {
   bool dependent_launch = false;
   // Whether tiles, which take one line from each of many rows, arrive faster if a miss fetches the next line too.
   bool prefers_line_pairs = false;
-  std::string error;  // why the tier is kTorch
+  std::string capability;  // "7.5"
+  std::string error;       // why the tier is kTorch
 };
 
 struct Stream {

@@ -7,10 +7,12 @@
 namespace ex {
 
 void allow_shared_memory(const Device& device, const void* kernel, int bytes) {
-  // A test build's limit is below the real one, so the driver would not catch this.
+  // An older tier's code also runs on a newer card, which may have less: a T4 has less than a V100.
   if (bytes > device.shared_bytes) {
-    throw std::logic_error("a kernel needs " + std::to_string(bytes) + " bytes of shared memory, but this GPU has " +
-                           std::to_string(device.shared_bytes));
+    throw std::runtime_error(std::string("this build's ") + tier_name(device.tier) + " kernel needs " +
+                             std::to_string(ceil_div(bytes, 1024)) + " KB of shared memory, but this GPU has " +
+                             std::to_string(device.shared_bytes >> 10) +
+                             " KB; rebuild ex_kernels for it, with TORCH_CUDA_ARCH_LIST=" + device.capability);
   }
   static std::mutex mutex;
   static std::map<std::pair<const void*, int>, int> allowed;

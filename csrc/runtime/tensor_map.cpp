@@ -35,7 +35,9 @@ CUtensorMap make_tensor_map(const Device& device, const void* data, std::initial
     box[rank] = dim.box;
     steps[rank++] = 1;
   }
-  const auto type = format.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type = format.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : format.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto swizzle = format.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : format.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                     : CU_TENSOR_MAP_SWIZZLE_NONE;

@@ -16,7 +16,7 @@ struct TensorMapDim {
 };
 
 struct TensorMapFormat {
-  int element_bytes = 2;    // 1 or 2
+  int element_bytes = 2;    // 1, 2 or 4
   int swizzle_bytes = 128;  // the length of a box's rows (64 or 128), or 0 for no swizzle
   bool line_pairs = false;  // a miss in L2 fetches 256 bytes, not 128
 };

@@ -1,6 +1,6 @@
 // grouped_topk. The checks follow those of ex_kernels/grouped_routing.py.
 
-#include "bindings/ops/moe_operands.h"
+#include "bindings/ops/operands.h"
 #include "bindings/torch/register.h"
 #include "moe/routing/grouped_topk.h"
 

@@ -92,7 +92,9 @@ Tensor LayerCall::run(const Tensor& hidden, int64_t experts, Projection gate_up,
   split_gate_and_up(gate_up.weights, gate_up.columns, options.interleaved);
   split_gate_and_up(gate_up.bias, gate_up.columns, options.interleaved);
   gate_up.gating = gating_of(options);
-  down.bias = layout_of(options.w2_bias);
+  std::optional<Tensor> down_bias;
+  if (options.w2_bias) down_bias = with_matrix_rows(call_, *options.w2_bias);
+  down.bias = layout_of(down_bias);
 
   Tensor out = padded_output(call_, hidden.size(0), hidden.size(1), dtype);
   params_.dtype = dtype;

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "bindings/ops/moe_operands.h"
+#include "bindings/ops/operands.h"
 #include "moe/layer.h"
 
 namespace ex {

@@ -1,16 +1,9 @@
-#include "bindings/ops/moe_operands.h"
+#include "bindings/ops/operands.h"
 #include "bindings/torch/register.h"
 #include "moe/rows.h"
 
 namespace ex {
 namespace {
-
-// The tensor as dense rows at one stride, copied if its layout has no such stride.
-Tensor dense_rows(const Call& call, const Tensor& tensor) {
-  const int64_t width = tensor.size(-1);
-  if (tensor.dim() == 2 && tensor.stride(1) == 1) return tensor;
-  return call.contiguous(tensor).view({width ? tensor.numel() / width : 0, width}, {width, 1});
-}
 
 RowMap map_of(const Tensor& rows, const Tensor& out) {
   const int64_t width = out.size(-1);

@@ -1,4 +1,4 @@
-#include "bindings/ops/moe_operands.h"
+#include "bindings/ops/operands.h"
 #include "bindings/torch/register.h"
 
 namespace ex {

@@ -30,22 +30,6 @@ cudaStream_t current_stream(int index) {
   return static_cast<cudaStream_t>(stream);
 }
 
-Shape dense_strides(const Shape& shape) {
-  Shape strides(shape.size());
-  int64_t stride = 1;
-  for (size_t axis = shape.size(); axis-- > 0;) {
-    strides[axis] = stride;
-    stride *= std::max<int64_t>(shape[axis], 1);
-  }
-  return strides;
-}
-
-Shape strides_of(const Tensor& tensor) {
-  Shape strides;
-  for (int axis = 0; axis < tensor.dim(); ++axis) strides.push_back(tensor.stride(axis));
-  return strides;
-}
-
 std::string span_text(int64_t low, int64_t high) { return std::to_string(low) + " to " + std::to_string(high); }
 
 }  // namespace
@@ -128,7 +112,7 @@ void Call::check_limit(const char* name, int64_t count, const char* unit, int64_
 
 void Call::check_writable(const char* name, const Tensor& tensor) const {
   if (tensor.overlaps_itself()) {
-    refuse(name, "strides " + to_text(strides_of(tensor)), "a layout that does not overlap itself");
+    refuse(name, "strides " + to_text(tensor.strides()), "a layout that does not overlap itself");
   }
 }
 
@@ -197,7 +181,7 @@ Tensor Call::padded_copy(const Tensor& tensor) const {
   return padded;
 }
 
-void Call::warn_of_copy(const char* name, const Tensor& tensor) const {
+void Call::warn_of_copy(const char* name, const Tensor& tensor, const char* remedy) const {
   static std::mutex mutex;
   static std::set<std::string> warned;
   const std::string subject = std::string(op_) + ": " + name;
@@ -206,8 +190,7 @@ void Call::warn_of_copy(const char* name, const Tensor& tensor) const {
     if (!warned.insert(subject).second) return;
   }
   warn_in_python(subject + " is copied on every call, which is slow: it has shape " + to_text(tensor.shape()) +
-                 " and strides " + to_text(strides_of(tensor)) +
-                 ". Rows that are dense, 16-byte aligned and a multiple of 8 long need no copy.");
+                 " and strides " + to_text(tensor.strides()) + ". " + remedy);
 }
 
 }  // namespace ex

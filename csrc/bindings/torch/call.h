@@ -60,7 +60,9 @@ class Call {
   // A copy whose rows are padded with zeros to whole 16-byte chunks; it has the padded shape.
   Tensor padded_copy(const Tensor& tensor) const;
   // Warns, once for each op and argument, that a layout costs a copy of something large.
-  void warn_of_copy(const char* name, const Tensor& tensor) const;
+  void warn_of_copy(
+      const char* name, const Tensor& tensor,
+      const char* remedy = "Rows that are dense, 16-byte aligned and a multiple of 8 long need no copy.") const;
 
  private:
   const char* op_;

@@ -4,6 +4,8 @@
 #include <Python.h>
 
 #include "bindings/torch/register.h"
+#include "gemm/plan.h"
+#include "runtime/cards.h"
 
 namespace ex {
 namespace {
@@ -30,6 +32,32 @@ PyObject* device_info(PyObject*, PyObject* arguments) {
   }
 }
 
+PyObject* gemm_plan(PyObject*, PyObject* arguments, PyObject* keywords) {
+  static const char* names[] = {"card",   "format", "rows",    "columns",    "k",
+                                "groups", "gated",  "n_major", "few_tokens", nullptr};
+  const char *card = nullptr, *format = nullptr;
+  int groups = 0, gated = 0, n_major = 0, few_tokens = 0;
+  GemmProblem p{};
+  if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "ssiii|$ippp", const_cast<char**>(names), &card, &format,
+                                   &p.rows, &p.columns, &p.size_k, &groups, &gated, &n_major, &few_tokens))
+    return nullptr;
+  try {
+    const std::optional<Format> known = find_format(format);
+    if (!known || std::min({p.rows, p.columns, p.size_k}) < 1)
+      throw std::runtime_error("needs a format, and sizes from 1");
+    p = {*known, p.rows, p.columns, p.size_k, std::max(groups, 1), groups > 0, gated != 0, gated != 0, n_major != 0};
+    const Device device = device_of_card(card);
+    const GemmPlan plan = (few_tokens ? plan_gemv : plan_gemm)(p, device);
+    return Py_BuildValue("{s:s,s:i,s:i,s:i,s:i,s:i,s:i,s:i,s:i}", "kernel",
+                         kGemmKernelNames[static_cast<int>(plan.kernel)], "tile_rows", plan.tile_rows, "splits",
+                         plan.splits, "stages", plan.stages, "blocks", plan.blocks, "shared_bytes", plan.shared_bytes,
+                         "teams", plan.teams, "tile_columns", plan.tile_columns, "cluster", plan.cluster);
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+    return nullptr;
+  }
+}
+
 PyObject* note_failure(PyObject*, PyObject* arguments) {
   const char* message = nullptr;
   if (!PyArg_ParseTuple(arguments, "s", &message)) return nullptr;
@@ -40,6 +68,8 @@ PyObject* note_failure(PyObject*, PyObject* arguments) {
 PyMethodDef methods[] = {
     {"build_info", build_info, METH_NOARGS, "The targets, CUDA version and test tier of this build."},
     {"device_info", device_info, METH_VARARGS, "The tier and limits of the GPU with this index."},
+    {"gemm_plan", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(gemm_plan)), METH_VARARGS | METH_KEYWORDS,
+     "How a card, such as 'T4', would multiply a problem. Needs no GPU."},
     {"note_failure", note_failure, METH_VARARGS, "Keeps the torch tier's error text for the call that is under way."},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -156,6 +156,16 @@ std::string Tensor::device_name() const {
 int32_t torch_dtype_of(DType dtype) { return known_dtypes()[static_cast<int>(dtype)].code; }
 const char* dtype_name(DType dtype) { return known_dtypes()[static_cast<int>(dtype)].name; }
 
+Shape dense_strides(const Shape& shape) {
+  Shape strides(shape.size());
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  return strides;
+}
+
 std::string to_text(const Shape& shape) {
   std::string text;
   for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);

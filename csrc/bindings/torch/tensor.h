@@ -29,6 +29,7 @@ class Tensor {
   int64_t size(int axis) const { return state_.sizes[axis < 0 ? axis + dim() : axis]; }
   int64_t stride(int axis) const { return state_.strides[axis < 0 ? axis + dim() : axis]; }
   Shape shape() const { return {state_.sizes, state_.sizes + dim()}; }
+  Shape strides() const { return {state_.strides, state_.strides + dim()}; }
   int64_t numel() const;
   DType dtype() const { return state_.dtype; }
   int32_t torch_dtype() const { return state_.torch_dtype; }
@@ -72,6 +73,8 @@ class Tensor {
 
 int32_t torch_dtype_of(DType dtype);
 const char* dtype_name(DType dtype);
+
+Shape dense_strides(const Shape& shape);
 
 // "[2, 3]"
 std::string to_text(const Shape& shape);

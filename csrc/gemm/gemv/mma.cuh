@@ -1,4 +1,4 @@
-// 16 weight rows times 8 tokens, fed straight from global memory.
+// 16 weight rows times 8 tokens, from registers that were loaded as they lie in memory.
 //
 // A sum over k may take its terms in any order, so a lane passes any 8 consecutive k of rows line() and line() + 8 and
 // of token line(): whole 16-byte loads. The four lanes of a line pass different k, told apart by part().
@@ -9,28 +9,32 @@
 namespace ex {
 
 // finish() gives each lane rows row() and row() + 8 of tokens token() and token() + 1, in that order: x, y, z, w.
+// Lane i + 16 has the same tokens as lane i, and rows 4 further on.
 template <typename Mma>
 struct GemvMma {
-  float acc[4] = {};
+  float acc[2][4] = {};  // two chains, so that one instruction need not wait for the one before
 
   static EX_DEVICE int line() { return lane_index() / 4; }
   static EX_DEVICE int part() { return lane_index() % 4; }
   static EX_DEVICE int row() { return line(); }
   static EX_DEVICE int token() { return 2 * part(); }
+  static EX_DEVICE unsigned lanes_of(int line) { return 0xfu << 4 * line; }
 
   EX_DEVICE void step(uint4 low, uint4 high, uint4 x) {
     if constexpr (Mma::kTier == 75) {
-      ptx::mma_m16n8k8(acc, low.x, high.x, x.x);
-      ptx::mma_m16n8k8(acc, low.y, high.y, x.y);
-      ptx::mma_m16n8k8(acc, low.z, high.z, x.z);
-      ptx::mma_m16n8k8(acc, low.w, high.w, x.w);
+      ptx::mma_m16n8k8(acc[0], low.x, high.x, x.x);
+      ptx::mma_m16n8k8(acc[1], low.y, high.y, x.y);
+      ptx::mma_m16n8k8(acc[0], low.z, high.z, x.z);
+      ptx::mma_m16n8k8(acc[1], low.w, high.w, x.w);
     } else {
-      ptx::mma_m16n8k16<typename Mma::Element>(acc, {low.x, high.x, low.y, high.y}, x.x, x.y);
-      ptx::mma_m16n8k16<typename Mma::Element>(acc, {low.z, high.z, low.w, high.w}, x.z, x.w);
+      ptx::mma_m16n8k16<typename Mma::Element>(acc[0], {low.x, high.x, low.y, high.y}, x.x, x.y);
+      ptx::mma_m16n8k16<typename Mma::Element>(acc[1], {low.z, high.z, low.w, high.w}, x.z, x.w);
     }
   }
 
-  EX_DEVICE float4 finish() const { return {acc[0], acc[1], acc[2], acc[3]}; }
+  EX_DEVICE float4 finish() const {
+    return {acc[0][0] + acc[1][0], acc[0][1] + acc[1][1], acc[0][2] + acc[1][2], acc[0][3] + acc[1][3]};
+  }
 };
 
 // On Volta each quad pair is one part, and finish() adds the four up.
@@ -42,6 +46,7 @@ struct GemvMma<Mma<70, __half>> {
   static EX_DEVICE int part() { return lane_index() / 4 % 4; }
   static EX_DEVICE int row() { return lane_index() % 2 + part() % 2 * 2 + lane_index() / 16 * 4; }
   static EX_DEVICE int token() { return (lane_index() & 2) + part() / 2 * 4; }
+  static EX_DEVICE unsigned lanes_of(int line) { return 0x1111u << (line % 4 + line / 4 * 16); }
 
   EX_DEVICE void step(uint4 low, uint4 high, uint4 x) {
     ptx::mma_m8n8k4<false>(acc[0], low.x, low.y, x.x, x.y);

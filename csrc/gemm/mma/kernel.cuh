@@ -1,4 +1,5 @@
-// The grouped GEMM on mma.sync, for Volta to Ampere and for a few cases on Hopper. Four warps compute one tile.
+// The grouped GEMM on mma.sync, for Volta to Ampere and for routed [K][N] weights on Hopper. Four warps compute one
+// tile.
 //
 // Every thread both loads and multiplies, and __syncthreads is the only barrier. Schedule, for each step along K:
 //   with cp.async  wait for this step's copies; barrier; start those of two steps ahead, into the stage that was just
@@ -7,20 +8,15 @@
 //                  With a single stage, another barrier comes first.
 #pragma once
 
+#include "activation/overflow.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/mma/operands.cuh"
-#include "ptx/sm90.cuh"
 #include "tile/mma.cuh"
 
 namespace ex {
 
-enum class WeightForm { kKMajor, kNMajor, kInt4 };
-
-// Whether the splits along K form a cluster, which saves a launch. Larger clusters fill the SMs unevenly.
-EX_HOST_DEVICE bool adds_in_cluster(int tier, int splits) { return tier == 90 && (splits == 2 || splits == 4); }
-
-// `Shape` gives kTileRows, kTileK, kRowWarps, kRegisterStages (without cp.async), kBlocksPerSm and kSplitsK.
-template <typename Mma, typename Shape, WeightForm kForm>
+// `Shape` is one of gemm/tiles.h, and F the format. kNMajor is for 16-bit [K][N] weights.
+template <typename Mma, typename Shape, typename F, bool kNMajor>
 struct MmaGemm {
   using T = typename Mma::Element;
   static constexpr int kThreads = 128;
@@ -30,18 +26,16 @@ struct MmaGemm {
   static constexpr int kColumnWarps = kThreads / 32 / Shape::kRowWarps;
   static constexpr int kColumnBlocks = kTileWeightRows / 16 / kColumnWarps;
   static constexpr int kRowTileBytes = Shape::kTileRows * kTileK * 2;
-  static constexpr int kStageBytes = kRowTileBytes + kTileWeightRows * kTileK * 2;
-  static constexpr bool kCopiesAsync = Mma::kTier >= 80 && kForm != WeightForm::kInt4;
-  static constexpr bool kSplitsK = Shape::kSplitsK && kForm != WeightForm::kInt4;
-  static constexpr int kStages = kCopiesAsync ? 3 : Shape::kRegisterStages;
+  static constexpr int kStageBytes = kMmaStageBytes<Shape>, kStages = mma_stages<Shape>(Mma::kTier, F::kFormat);
+  static constexpr bool kCopiesAsync = mma_copies_async(Mma::kTier, F::kFormat), kSplitsK = Shape::kSplitsK;
   static constexpr int kSharedBytes = kStages * kStageBytes;
   static_assert(kSharedBytes >= Shape::kTileRows * kTileWeightRows * 2, "the epilogue reuses the stages");
   static_assert(kColumnBlocks % 2 == 0, "a warp needs the gate and the up block of its columns");
 
   using Activations = KMajorSource<Shape::kTileRows, kTileK, kThreads>;
-  using Weights = std::conditional_t<kForm == WeightForm::kNMajor, NMajorSource<kTileK, kThreads>,
-                                     KMajorSource<kTileWeightRows, kTileK, kThreads>>;
-  using WeightCopy = std::conditional_t<kForm == WeightForm::kInt4, Int4Copy<T, kTileK>, OperandCopy<Weights>>;
+  using Weights =
+      std::conditional_t<kNMajor, NMajorSource<kTileK, kThreads>, KMajorSource<kTileWeightRows, kTileK, kThreads>>;
+  using WeightCopy = std::conditional_t<F::kPacked, PackedCopy<T, F, kTileK>, OperandCopy<Weights>>;
   using Accumulators = float[kRowBlocks][kColumnBlocks][8];
 
   // Made in the kernel, so that most of the walk's divisions are by constants.
@@ -53,7 +47,7 @@ struct MmaGemm {
   static EX_DEVICE int warp_column() { return threadIdx.x / 32 % kColumnWarps * kColumnBlocks * 16; }
 
   static EX_DEVICE auto load_weights(uint32_t tile, int n, int k) {
-    if constexpr (kForm == WeightForm::kNMajor) {
+    if constexpr (kNMajor) {
       return Mma::load_b_n_major(SharedTile<kTileWeightRows>{tile}, k, n);
     } else {
       return Mma::load_b(SharedTile<kTileK>{tile}, n, k);
@@ -127,7 +121,7 @@ struct MmaGemm {
           w.fetch(projection, k + kTileK);
           if (__builtin_expect(k + kTileK > projection.size_k, 0)) {
             x.clear_tail(projection, k, stage(k));
-            if constexpr (kForm != WeightForm::kInt4) w.clear_tail(projection, k, stage(k) + kRowTileBytes);
+            if constexpr (!F::kPacked) w.clear_tail(projection, k, stage(k) + kRowTileBytes);
           }
           __syncthreads();
           multiply_stage(acc, stage(k), active);
@@ -136,15 +130,17 @@ struct MmaGemm {
     }
   }
 
-  static EX_DEVICE void add_bias(const Projection& projection, const GemmTile& tile, Accumulators& acc) {
+  // The first split of K adds the bias.
+  static EX_DEVICE void scale_and_add_bias(const Projection& projection, const GemmTile& tile, Accumulators& acc) {
 #pragma unroll
     for (int n = 0; n < kColumnBlocks; ++n) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const WeightRow row(projection, tile.column_tile, warp_column() + 16 * n + Mma::column(i));
-        const float bias = load_bias<T>(projection, tile.group, row.column, row.up);
+        const float scale = load_global_scale<F>(projection, tile.group, row.column, row.up);
+        const float bias = blockIdx.y == 0 ? load_bias<T>(projection, tile.group, row.column, row.up) : 0.0f;
 #pragma unroll
-        for (int m = 0; m < kRowBlocks; ++m) acc[m][n][i] += bias;
+        for (int m = 0; m < kRowBlocks; ++m) acc[m][n][i] = fmaf(acc[m][n][i], scale, bias);
       }
     }
   }
@@ -172,34 +168,6 @@ struct MmaGemm {
     });
   }
 
-  // The splits form a cluster. Each block puts its accumulators into shared memory, and adds up its share of
-  // everyone's.
-  static EX_DEVICE void store_with_cluster(const GemmParams& p, const GemmTile& tile, float* staged,
-                                           const Accumulators& acc) {
-#if EX_TIER == 90
-    constexpr int kRowFloats = kTileWeightRows + 8, kRowVectors = kTileWeightRows / 4;  // padded against bank conflicts
-    __syncthreads();
-    for_each_pair(acc, [&](int row, int column, float2 pair) {
-      *reinterpret_cast<float2*>(staged + row * kRowFloats + column) = pair;
-    });
-    ptx::cluster_sync();
-    for (int i = blockIdx.y * kThreads + threadIdx.x; i < tile.rows * kRowVectors; i += gridDim.y * kThreads) {
-      const int row = i / kRowVectors, column = i % kRowVectors * 4;
-      float4 sum{};
-#pragma unroll 4
-      for (int split = 0; split < gridDim.y; ++split) {
-        const float4 part = *static_cast<float4*>(__cluster_map_shared_rank(staged + row * kRowFloats + column, split));
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-      }
-      const int64_t out_column = tile.column_tile * kTileWeightRows + column;
-      if (out_column >= p.out_stride) continue;
-      *reinterpret_cast<uint2*>(static_cast<T*>(p.out) + (tile.first_row + row) * p.out_stride + out_column) = {
-          pack_pair<T>(sum.x, sum.y), pack_pair<T>(sum.z, sum.w)};
-    }
-    ptx::cluster_sync();  // a block's shared memory goes with it
-#endif
-  }
-
   // Goes through shared memory, so that each row leaves in whole lines.
   template <bool kGated>
   static EX_DEVICE void store(const GemmParams& p, const GemmTile& tile, uint32_t shared, Accumulators& acc) {
@@ -221,11 +189,15 @@ struct MmaGemm {
       const int first_row = warp_row() + m * kRowStep;
       if (first_row >= tile.rows) break;
       const auto stage_block = [&](const float (&block)[8], int first_column) {
+        uint32_t pairs[4];
+        if constexpr (kGated) {
+          pack_products<T>(block, pairs, [&](int i) { mark_escaped(p, tile, first_row + Mma::row(i / 2 % 2)); });
+        }
 #pragma unroll
-        for (int i = 0; i < 8; i += 2) {
-          const float scale = scales[m][i / 2 % 2];
-          const uint32_t place = staging.block_chunk(first_row, first_column, Mma::row(i / 2 % 2), i / 4);
-          ptx::store_shared(place + Mma::column(0) * 2, pack_pair<T>(block[i] * scale, block[i + 1] * scale));
+        for (int i = 0; i < 4; ++i) {
+          if (!kGated) pairs[i] = pack_pair<T>(block[2 * i] * scales[m][i % 2], block[2 * i + 1] * scales[m][i % 2]);
+          const uint32_t place = staging.block_chunk(first_row, first_column, Mma::row(i % 2), i / 2);
+          ptx::store_shared(place + Mma::column(0) * 2, pairs[i]);
         }
       };
 #pragma unroll
@@ -257,11 +229,11 @@ struct MmaGemm {
   }
 };
 
-template <typename Mma, typename Shape, WeightForm kForm>
+template <typename Mma, typename Shape, typename F, bool kNMajor>
 __global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
     gemm_mma_kernel(const GemmParams p, const int column_tiles) {
-  if constexpr (builds_tier(Mma::kTier)) {
-    using Gemm = MmaGemm<Mma, Shape, kForm>;
+  if constexpr (builds_tier(Mma::kTier) && (kNMajor || EX_TIER != 90)) {
+    using Gemm = MmaGemm<Mma, Shape, F, kNMajor>;
     extern __shared__ __align__(128) uint8_t stages[];
     if (p.counts) ptx::begin_kernel();
     GemmTile tile;
@@ -280,13 +252,9 @@ __global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
     } else {
       Gemm::multiply(p, tile, ptx::shared_address(stages), acc);
     }
-    if constexpr (Gemm::kSplitsK) {
-      if (adds_in_cluster(EX_TIER, gridDim.y))
-        return Gemm::store_with_cluster(p, tile, reinterpret_cast<float*>(stages), acc);
-      if (gridDim.y > 1) return Gemm::store_partial(p, tile, acc);
-    }
-    if (p.projection.bias.data) Gemm::add_bias(p.projection, tile, acc);
-    if (kForm != WeightForm::kNMajor && p.projection.gating) {
+    if (F::kHasGlobalScales || p.projection.bias.data) Gemm::scale_and_add_bias(p.projection, tile, acc);
+    if (Gemm::kSplitsK && gridDim.y > 1) return Gemm::store_partial(p, tile, acc);
+    if (!kNMajor && p.projection.gating) {
       Gemm::template store<true>(p, tile, ptx::shared_address(stages), acc);
     } else {
       Gemm::template store<false>(p, tile, ptx::shared_address(stages), acc);

@@ -1,7 +1,7 @@
 // How the threads of an mma.sync block bring each step's rows and weights from global to shared memory.
 #pragma once
 
-#include "formats/int4_row.cuh"
+#include "formats/policy.cuh"
 #include "gemm/scheduler.cuh"
 #include "tile/shared_tile.cuh"
 
@@ -132,31 +132,56 @@ struct OperandCopy {
   }
 };
 
-// 4-bit weights: each thread fetches one row's codes, and unpacks them as it deposits.
-template <typename T, int kTileK>
-struct Int4Copy {
-  Int4Row<T> row;
-  Int4Run<T> staged[kTileK / 32];
+// Packed weights: each thread fetches one row's codes, and unpacks them as it deposits. Past K they read as zeros.
+// A row past the edge borrows the last row, which saves predicates.
+template <typename T, typename F, int kTileK>
+struct PackedCopy {
+  static constexpr int kSlices = kTileK / 32, kRuns = 32 / F::kRunK;  // a slice of 32 k has one scale
 
-  static EX_DEVICE Int4Copy weights(const Projection& projection, const GemmTile& tile) {
+  const uint16_t* codes;
+  int64_t first_scale;
+  uint4 staged[kSlices][kRuns];
+  typename F::ScaleBits scales[kSlices];
+  uint32_t zeros[kSlices];
+
+  static EX_DEVICE PackedCopy weights(const Projection& projection, const GemmTile& tile) {
     const WeightRow own(projection, tile.column_tile, threadIdx.x);
-    return {Int4Row<T>(projection, tile.group, own.column, own.up)};
+    const int column = min(own.column, projection.columns - 1);
+    return {
+        static_cast<const uint16_t*>(projection.weights.data) + projection.weights.offset(tile.group, column, own.up),
+        int64_t{tile.group} * projection.scaling.groups * projection.scaling.pitch +
+            (column + (own.up ? projection.columns : 0))};
   }
 
-  EX_DEVICE void fetch(const Projection& projection, int k) {
+  EX_DEVICE void fetch(const Projection& projection, unsigned first) {
+    const Scaling& scaling = projection.scaling;
 #pragma unroll
-    for (int run = 0; run < kTileK / 32; ++run) staged[run] = row.fetch(projection, k, 32 * run);
-    row.prefetch(projection, k + 256);  // a step is too few bytes to keep memory busy
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const unsigned k = first + 32 * slice;
+      const bool within = k < projection.size_k;
+      const uint64_t index =
+          first_scale + uint64_t{k >> F::group_shift(scaling)} * static_cast<unsigned>(scaling.pitch);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        staged[slice][run] = ptx::load_streaming(codes + first / F::kPairs + 8 * (slice * kRuns + run), within);
+      }
+      scales[slice] = within ? static_cast<const typename F::ScaleBits*>(scaling.scales)[index] : 0;
+      zeros[slice] = F::kHasZeros && within && scaling.zeros ? scaling.zeros[index] : F::kDefaultZero;
+    }
+    constexpr int kAhead = 8 * F::kRunK;  // a step is too few bytes to keep memory busy
+    if (first + kAhead < projection.size_k) ptx::prefetch_l2(codes + (first + kAhead) / F::kPairs);
   }
 
   EX_DEVICE void deposit(uint32_t tile) const {
 #pragma unroll
-    for (int run = 0; run < kTileK / 32; ++run) {
-      uint4 chunks[4];
-      staged[run].unpack(chunks);
+    for (int i = 0; i < kSlices * kRuns; ++i) {
+      const int slice = i / kRuns;
+      uint4 chunks[F::kPairs];
+      unpack_run(typename F::template Unpacker<T>(scales[slice], zeros[slice]), staged[slice][i % kRuns], chunks);
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        ptx::store_shared(SharedTile<kTileK>{tile}.chunk(threadIdx.x, 4 * run + i), chunks[i]);
+      for (int j = 0; j < F::kPairs; ++j) {
+        ptx::store_shared(SharedTile<kTileK>{tile}.chunk(threadIdx.x, F::kPairs * i + j), chunks[j]);
+      }
     }
   }
 };

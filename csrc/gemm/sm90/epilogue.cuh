@@ -1,6 +1,7 @@
 // How a consumer of Hopper's grouped GEMM stores its accumulators.
 #pragma once
 
+#include "activation/overflow.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sm90/flipped_store.cuh"
 #include "gemm/sm90/products.cuh"
@@ -27,7 +28,7 @@ class Sm90Epilogue {
       store_flipped(acc);
     } else {
       publish_table();
-      if (p_.projection.bias.data) add_bias(acc);
+      if (Form::Policy::kHasGlobalScales || p_.projection.bias.data) scale_and_add_bias(acc);
       p_.projection.gating ? store_transposed<true>(acc) : store_transposed<false>(acc);
     }
   }
@@ -39,11 +40,11 @@ class Sm90Epilogue {
   EX_DEVICE void sync() const { ptx::barrier_sync(1 + consumer_, kWarpgroup); }
 
   EX_DEVICE float* scales() const {
-    return reinterpret_cast<float*>(shared_ + Sm90Plan::kTablesOffset) + consumer_ * 2 * Form::kMaxRows;
+    return reinterpret_cast<float*>(shared_ + Sm90Schedule::kTablesOffset) + consumer_ * 2 * Form::kMaxRows;
   }
   EX_DEVICE int* targets() const { return reinterpret_cast<int*>(scales()) + Form::kMaxRows; }
   EX_DEVICE uint32_t buffers() const {
-    return ptx::shared_address(shared_) + Sm90Plan::kEpilogueOffset + 2 * consumer_ * kEpilogueBytes;
+    return ptx::shared_address(shared_) + kEpilogueOffset + 2 * consumer_ * kEpilogueBytes;
   }
 
   EX_DEVICE void publish_table() const {
@@ -58,16 +59,19 @@ class Sm90Epilogue {
     sync();
   }
 
-  EX_DEVICE void add_bias(WgmmaAccumulators<Form>& acc) const {
+  EX_DEVICE void scale_and_add_bias(WgmmaAccumulators<Form>& acc) const {
     const bool gated = static_cast<bool>(p_.projection.gating);
     const int first = tile_.column_tile * tile_columns(p_.projection) + thread() / 32 * 16 + lane_index() / 4;
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
-      const int block = part / 2, half = part % 2;
-      const float bias =
-          load_bias<T>(p_.projection, tile_.group, first + 8 * half + (gated ? 0 : 64 * block), gated && block);
+      const int block = part / 2, half = part % 2, column = first + 8 * half + (gated ? 0 : 64 * block);
+      const float scale = load_global_scale<typename Form::Policy>(p_.projection, tile_.group, column, gated && block);
+      const float bias = load_bias<T>(p_.projection, tile_.group, column, gated && block);
 #pragma unroll
-      for (int i = 0; i < Form::kMaxRows / 4; ++i) acc[block][i / 2 * 4 + 2 * half + i % 2] += bias;
+      for (int i = 0; i < Form::kMaxRows / 4; ++i) {
+        float& value = acc[block][i / 2 * 4 + 2 * half + i % 2];
+        value = fmaf(value, scale, bias);
+      }
     }
   }
 
@@ -88,12 +92,17 @@ class Sm90Epilogue {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         uint32_t packed[4];
+        if constexpr (kGated) {
+          pack_products<T>(acc[0] + first / 2, packed,
+                           [&](int i) { mark_escaped(p_, tile_, first + i / 4 * 8 + lane % 4 * 2 + i % 2); });
+          if constexpr (kIsHalf<T>) __syncwarp();
+        } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = acc[block] + first / 2 + 2 * i;
-          const float2 scale =
-              kGated ? float2{1, 1} : *reinterpret_cast<const float2*>(scales() + first + i / 2 * 8 + lane % 4 * 2);
-          packed[i] = pack_pair<T>(pair[0] * scale.x, pair[1] * scale.y);
+          for (int i = 0; i < 4; ++i) {
+            const float* pair = acc[block] + first / 2 + 2 * i;
+            const float2 scale = *reinterpret_cast<const float2*>(scales() + first + i / 2 * 8 + lane % 4 * 2);
+            packed[i] = pack_pair<T>(pair[0] * scale.x, pair[1] * scale.y);
+          }
         }
         ptx::store_matrices<true>(write + buffer + block * 128, packed);
       }
@@ -110,6 +119,7 @@ class Sm90Epilogue {
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       FlippedStore store(tile_, block);
+      store.add_bias<T, Form::kMaxRows>(p_, acc[block]);
 #pragma unroll
       for (int first = 0; first < Form::kMaxRows; first += FlippedStore::kPieceColumns) {
         if (store.done()) break;

@@ -20,12 +20,25 @@ class FlippedStore {
 
   EX_DEVICE bool done() const { return columns_left_ <= 0; }
 
+  // Before the first piece.
+  template <typename T, int kColumns>
+  EX_DEVICE void add_bias(const GemmParams& p, float* acc) const {
+    if (!p.projection.bias.data) return;
+    const auto* bias =
+        reinterpret_cast<const Pair<T>*>(static_cast<const T*>(p.projection.bias.data) + column_) + lane_index() % 4;
+#pragma unroll
+    for (int chunk = 0; chunk < kColumns / 8; ++chunk) {
+      const Pair<T> pair = 8 * chunk < columns_left_ ? bias[4 * chunk] : Pair<T>{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) acc[4 * chunk + i] += to_float(i % 2 ? pair.y : pair.x);
+    }
+  }
+
   // `words` are a lane's next accumulators, packed in pairs.
   EX_DEVICE void store_piece(const GemmParams& p, uint32_t shared, const uint32_t* words) {
     static_assert(8 * 16 * kLineBytes <= 4 * kEpilogueBytes, "a buffer for each consumer warp");
     const int lane = lane_index();
-    const SharedTile<kPieceColumns> staging{shared + Sm90Plan::kEpilogueOffset +
-                                            threadIdx.x / 32 % 8 * 16 * kLineBytes};
+    const SharedTile<kPieceColumns> staging{shared + kEpilogueOffset + threadIdx.x / 32 % 8 * 16 * kLineBytes};
 #pragma unroll
     for (int i = 0; i < kPieceWords; i += 4) {
       ptx::store_matrices<false>(staging.block_chunk(0, 4 * i, lane % 16, lane / 16),

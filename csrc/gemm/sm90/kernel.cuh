@@ -1,7 +1,7 @@
 // Hopper's grouped GEMM: a persistent block of one producer warpgroup and two consumers.
 //
 // The product is transposed. Weights are wgmma's fixed side, and the rows are its N, which can be any multiple of 8.
-// So a ragged group wastes few rows of a tile, and 4-bit weights can come from registers.
+// So a ragged group wastes few rows of a tile, and packed weights can come from registers.
 //
 // Schedule, for each stage of the ring (tile/stage_ring.cuh):
 //   producer  waits on `empty`. One lane starts the TMA copies of the weights and of ordered rows, which arrive on
@@ -14,7 +14,6 @@
 #pragma once
 
 #include "gemm/sm90/epilogue.cuh"
-#include "gemm/sm90/int4_products.cuh"
 #include "gemm/sm90/producer.cuh"
 #include "gemm/sm90/wide.cuh"
 
@@ -29,6 +28,14 @@ struct Sm90Consumer {
 
   static constexpr bool kTakesTurns = Form::kSharing == Sharing::kTurns;
 
+  // A consumer's blocks are a gate and an up block, or two neighbours.
+  EX_DEVICE auto packed_products() {
+    const Projection& w = p.projection;
+    const int block_rows = w.gating ? 128 : 64;
+    return PackedProducts<T, typename Form::Policy, 2, GemmRing>{
+        w.scaling, {consumer * (192 - block_rows), block_rows}, ring, shared, w.size_k};
+  }
+
   // Bisects to the narrowest instruction that covers `rows`.
   template <int kLow = Form::kRowStep, int kHigh = Form::kMaxRows>
   EX_DEVICE void multiply(WgmmaAccumulators<Form>& acc, int rows) {
@@ -36,11 +43,10 @@ struct Sm90Consumer {
       constexpr int kMiddle = (kLow + kHigh) / (2 * Form::kRowStep) * Form::kRowStep;
       rows <= kMiddle ? multiply<kLow, kMiddle>(acc, rows) : multiply<kMiddle + Form::kRowStep, kHigh>(acc, rows);
     } else if constexpr (kIsShort<Form>) {
-      p.projection.int4.shift == 7 ? multiply_short_int4<T, kLow, true>(p, ring, shared, consumer, acc)
-                                   : multiply_short_int4<T, kLow, false>(p, ring, shared, consumer, acc);
+      packed_products().template by_mma<kLow>(acc);
     } else {
-      if constexpr (kIsInt4<Form>) {
-        multiply_int4<T, kLow>(p, ring, shared, consumer, acc);
+      if constexpr (kIsPacked<Form>) {
+        packed_products().template by_wgmma<kLow>(acc, p.source_rows);
       } else {
         multiply_from_shared<T, Form, kLow>(p, ring, consumer, acc);
       }
@@ -50,7 +56,7 @@ struct Sm90Consumer {
   }
 
   EX_DEVICE void compute_tile(GemmTile tile, uint32_t turn_parity) {
-    if constexpr (kIsInt4<Form>) tile.column_tile = 2 * tile.column_tile + consumer;
+    if constexpr (kIsPacked<Form>) tile.column_tile = 2 * tile.column_tile + consumer;
     const Sm90Epilogue<T, Form> epilogue(p, tile, shared, consumer);
     WgmmaAccumulators<Form> acc = {};
     if (kTakesTurns) ptx::mbarrier_wait(ring.turn(consumer), turn_parity);
@@ -80,23 +86,23 @@ struct Sm90Consumer {
 
 template <typename T, typename Form>
 __global__ void __launch_bounds__(3 * kWarpgroup, kIsShort<Form> ? 2 : 1)
-    gemm_sm90_kernel(const __grid_constant__ GemmParams p, const __grid_constant__ Sm90Plan plan,
+    gemm_sm90_kernel(const __grid_constant__ GemmParams p, const __grid_constant__ Sm90Schedule schedule,
                      const __grid_constant__ Sm90Maps maps) {
 #if EX_TIER == 90
   extern __shared__ __align__(1024) uint8_t swizzled[];
-  const GemmRing ring{{plan, ptx::shared_address(swizzled)}};
+  const GemmRing ring{{schedule, ptx::shared_address(swizzled)}};
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(maps.weights);
     if (!p.source_rows) ptx::prefetch_tensor_map(maps.rows);
     init_barriers<Form>(ring, p.source_rows, TileQueue<Form>{p, ring}.is_dynamic());
   }
-  plan.cluster > 1 ? ptx::cluster_sync_relaxed() : __syncthreads();
+  schedule.cluster > 1 ? ptx::cluster_sync_relaxed() : __syncthreads();
   const int warpgroup = warp_index() / 4;
   if (warpgroup == 0) {
-    ptx::shrink_registers<kIsShort<Form> ? 32 : kIsWide<Form> ? 40 : 56>();
+    ptx::shrink_registers<kIsShort<Form> || kIsWide<Form> ? 40 : 56>();
     Sm90Producer<Form>{p, maps, ring}.run();
   } else {
-    ptx::grow_registers<kIsShort<Form> ? 104 : kIsWide<Form> ? 232 : 224>();
+    ptx::grow_registers<kIsShort<Form> ? 96 : kIsWide<Form> ? 232 : 224>();
     if constexpr (kIsWide<Form>) {
       WideConsumer<T, Form>(p, ring, warpgroup - 1).run();
     } else {

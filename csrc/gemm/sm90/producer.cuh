@@ -1,6 +1,7 @@
 // The warpgroup that fills the stages of Hopper's grouped GEMM.
 #pragma once
 
+#include "gemm/sm90/packed_products.cuh"
 #include "gemm/sm90/queue.cuh"
 #include "ptx/gather.cuh"
 
@@ -27,14 +28,9 @@ struct Sm90Producer {
   EX_DEVICE void copy_weights(const GemmRing& to, const GemmTile& tile, int k, int row_bytes) const {
     const uint32_t barrier = to.full_barrier(), address = to.address();
     const int column = tile.column_tile * tile_columns(p.projection);
-    if constexpr (kIsInt4<Form>) {
-      const Int4Scales& int4 = p.projection.int4;
-      const int scale_bytes = (kStageK >> int4.shift) * Form::kWeightRows * (int4.zeros ? 3 : 2);
-      ptx::mbarrier_arrive_expecting(barrier, kWeightBytes + scale_bytes + row_bytes);
-      ptx::copy_box(address, maps.weights, barrier, k / 4, 2 * column, 0, tile.group);
-      ptx::copy_box(address + Form::kScalesOffset, maps.scales, barrier, 2 * column, 0, k >> int4.shift, tile.group);
-      if (!int4.zeros) return;
-      ptx::copy_box(address + Form::kZerosOffset, maps.zeros, barrier, 2 * column, 0, k >> int4.shift, tile.group);
+    if constexpr (kIsPacked<Form>) {
+      PackedStage<typename Form::Policy, 2>::copy(p.projection.scaling, maps, address, barrier, tile.group, 2 * column,
+                                                  k, row_bytes);
     } else {
       ptx::mbarrier_arrive_expecting(barrier, kWeightBytes + row_bytes);
       ptx::copy_box(address, maps.weights, barrier, k, column, 0, tile.group);
@@ -43,15 +39,15 @@ struct Sm90Producer {
 
   // A box may reach into the next group's rows; their products are never stored.
   EX_DEVICE void copy_rows(const GemmTile& tile, int k) const {
-    const Sm90Plan& plan = ring.plan;
+    const Sm90Schedule& schedule = ring.schedule;
 #pragma unroll 1
-    for (int row = plan.rank() * plan.box_rows; row < tile.rows; row += plan.cluster * plan.box_rows) {
+    for (int row = schedule.rank() * schedule.box_rows; row < tile.rows; row += schedule.cluster * schedule.box_rows) {
 #pragma unroll
       for (int panel = 0; panel < Form::kPanels; ++panel) {
-        const uint32_t address = ring.address() + Form::kHeadBytes + panel * plan.panel_bytes + row * kLineBytes;
-        const int size_k = k + panel * kPanelK, first = tile.first_row + row;
-        const int x = Form::kRowsTransposed ? first : size_k, y = Form::kRowsTransposed ? size_k : first;
-        if (plan.cluster == 1) {
+        const uint32_t address = ring.address() + Form::kHeadBytes + panel * schedule.panel_bytes + row * kLineBytes;
+        const int panel_k = k + panel * kPanelK, first = tile.first_row + row;
+        const int x = Form::kRowsTransposed ? first : panel_k, y = Form::kRowsTransposed ? panel_k : first;
+        if (schedule.cluster == 1) {
           ptx::copy_box(address, maps.rows, ring.full_barrier(), x, y);
         } else {
           ptx::multicast_box(address, maps.rows, ring.full_barrier(), 0b11, x, y);
@@ -62,15 +58,17 @@ struct Sm90Producer {
 
   // By one warp. With `early`, a whole ring of weights is requested before the previous kernel has ended.
   EX_DEVICE void copy_tile(const GemmTile& tile, bool early) {
-    const int row_bytes = round_up(tile.rows, ring.plan.box_rows) * kLineBytes * Form::kPanels;
-    const int early_k = early ? min(p.projection.size_k, ring.plan.stages * kStageK) : 0;
+    const int row_bytes = round_up(tile.rows, ring.schedule.box_rows) * kLineBytes * Form::kPanels;
+    const int early_k = early ? min(p.projection.size_k, ring.schedule.stages * kStageK) : 0;
     if (early) {
       GemmRing ahead = ring;
+#pragma unroll 1
       for (int k = 0; k < early_k; k += kStageK, ahead.advance()) {
         if (ptx::elect_lane()) copy_weights(ahead, tile, k, row_bytes);
       }
       ptx::wait_for_inputs();
     }
+#pragma unroll 1
     for (int k = 0; k < p.projection.size_k; k += kStageK, ring.advance()) {
       ring.wait_until_empty();
       claim_next_tile(k);
@@ -82,8 +80,8 @@ struct Sm90Producer {
     }
   }
 
-  // By the whole warpgroup, because TMA cannot gather. Each copy has its own address registers: sharing
-  // them makes every copy wait for the one before.
+  // By the whole warpgroup, because TMA cannot gather. Each copy has its own address registers: sharing them
+  // makes every copy wait for the one before.
   EX_DEVICE void gather_tile(const GemmTile& tile) {
     constexpr int kRowsPerPass = kWarpgroup / 8, kPasses = Form::kMaxRows / kRowsPerPass;
     const int first = threadIdx.x / 8, column = threadIdx.x % 8 * 8, rows = tile.rows - first;
@@ -106,7 +104,7 @@ struct Sm90Producer {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           ptx::copy_async_if(pass * kRowsPerPass < rows,
-                             address + panel * ring.plan.panel_bytes + pass * kRowsPerPass * kLineBytes,
+                             address + panel * ring.schedule.panel_bytes + pass * kRowsPerPass * kLineBytes,
                              sources[pass] + panel * kPanelK, valid);
         }
       }
@@ -133,9 +131,9 @@ struct Sm90Producer {
     // The other consumer needs an end too. Without any claim, this posts an index above the first tile's.
     if (Form::kSharing == Sharing::kTurns) queue().post(position, claimed);
     if (gathers) ptx::wait_for_all_copies();
-    if (ring.plan.cluster == 1) return;
+    if (ring.schedule.cluster == 1) return;
     // The other block arrives at this one's barriers, which must outlive that.
-    for (int i = 0; i < ring.plan.stages; ++i, ring.advance()) ring.wait_until_empty();
+    for (int i = 0; i < ring.schedule.stages; ++i, ring.advance()) ring.wait_until_empty();
   }
 };
 

@@ -14,12 +14,12 @@ struct TileQueue {
   const GemmRing& ring;
 
   EX_DEVICE bool is_dynamic() const { return !kIsFlipped<Form> && p.tile_counter; }
-  EX_DEVICE bool leads() const { return is_dynamic() && threadIdx.x == 0 && ring.plan.rank() == 0; }
+  EX_DEVICE bool leads() const { return is_dynamic() && threadIdx.x == 0 && ring.schedule.rank() == 0; }
 
   // By a whole warp: this block's tile at `position`, once that is posted. False past the last tile.
   EX_DEVICE bool find(TileWalk& walk, int position, GemmTile& tile) const {
-    if (!walk.find(p, ring.plan.grid, index_at(position), tile)) return false;
-    tile.column_tile = tile.column_tile * ring.plan.cluster + ring.plan.rank();
+    if (!walk.find(p, ring.schedule.grid, index_at(position), tile)) return false;
+    tile.column_tile = tile.column_tile * ring.schedule.cluster + ring.schedule.rank();
     return true;
   }
 
@@ -30,10 +30,10 @@ struct TileQueue {
   EX_DEVICE void post(int position, int claimed) const {
     if (leads()) {
       const uint32_t word = ring.queued(entry(position)), barrier = ring.posted(entry(position));
-      const int index = ring.plan.tile_stride() + claimed;
+      const int index = ring.schedule.tile_stride() + claimed;
       ptx::store_shared(word, index);
       ptx::mbarrier_arrive(barrier);
-      if (ring.plan.cluster > 1) ptx::send_word(word, barrier, 1, index);
+      if (ring.schedule.cluster > 1) ptx::send_word(word, barrier, 1, index);
     }
     __syncwarp();
   }
@@ -42,7 +42,7 @@ struct TileQueue {
   static EX_DEVICE int entry(int position) { return (position - 1u) % kQueueEntries; }
 
   EX_DEVICE int index_at(int position) const {
-    if (!is_dynamic() || position == 0) return ring.plan.first_tile() + position * ring.plan.tile_stride();
+    if (!is_dynamic() || position == 0) return ring.schedule.first_tile() + position * ring.schedule.tile_stride();
     ptx::mbarrier_wait(ring.posted(entry(position)), (position - 1u) / kQueueEntries % 2);
     // Lane 0 reads, so that its later release of a stage also orders this before the entry's reuse.
     return __shfl_sync(kAllLanes, lane_index() == 0 ? ptx::load_shared_word(ring.queued(entry(position))) : 0, 0);

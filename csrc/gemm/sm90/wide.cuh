@@ -14,7 +14,7 @@ class WideConsumer {
       : p_(p), ring_(ring), consumer_(consumer) {}
 
   EX_DEVICE void run() {
-    int index = ring_.plan.first_tile();
+    int index = ring_.schedule.first_tile();
     FlippedStore place = place_of(index);
     ptx::begin_kernel();
     while (!place.done()) {
@@ -28,10 +28,11 @@ class WideConsumer {
 #pragma unroll 1
       for (; k < p_.projection.size_k; k += kPanelK) step(acc, k);
       store_ = place;
-      place = place_of(index += ring_.plan.tile_stride());
+      place = place_of(index += ring_.schedule.tile_stride());
       ptx::wgmma_wait<0>();
       ring_.release(busy_stage_);
       ptx::pin_accumulators<kWideRows / 2>(acc);
+      store_.add_bias<T, kWideRows>(p_, acc);
 #pragma unroll
       for (int i = 0; i < kWideRows / 4; ++i) waiting_[i] = pack_pair<T>(acc[2 * i], acc[2 * i + 1]);
     }
@@ -45,8 +46,8 @@ class WideConsumer {
   // Past the last tile, one that is done.
   EX_DEVICE FlippedStore place_of(int index) const {
     GemmTile tile;
-    if (!ring_.plan.grid.find_dense(p_.rows, index, tile)) return {};
-    tile.column_tile = tile.column_tile * ring_.plan.cluster + ring_.plan.rank();
+    if (!ring_.schedule.grid.find_dense(p_.rows, index, tile)) return {};
+    tile.column_tile = tile.column_tile * ring_.schedule.cluster + ring_.schedule.rank();
     return {tile, consumer_};
   }
 

@@ -14,7 +14,7 @@ struct DecodeRouting {
   float weight[kMaxDecodeSlots][kMaxDecodeTokens];            // summed over its slots with this expert
 
   // By the whole block, which has at least kMaxDecodeSlots threads.
-  EX_DEVICE void build(const LayerParams& p) {
+  EX_DEVICE void build(const LayerRouting& p) {
     const int own = threadIdx.x;
     if (own < kMaxDecodeSlots) *reinterpret_cast<int2*>(slot[own]) = {-1, -1};
     read_slots(p);
@@ -35,18 +35,8 @@ struct DecodeRouting {
     __syncthreads();
   }
 
-  // A plain linear layer: one entry, which every token uses.
-  EX_DEVICE void build_dense(int tokens) {
-    if (threadIdx.x < kMaxDecodeTokens) {
-      slot[0][threadIdx.x] = lane_index() < tokens ? lane_index() : -1;
-      weight[0][threadIdx.x] = 1.0f;
-    }
-    if (threadIdx.x == 0) entries = 1, expert[0] = 0;
-    __syncthreads();
-  }
-
  private:
-  EX_DEVICE void read_slots(const LayerParams& p) {
+  EX_DEVICE void read_slots(const LayerRouting& p) {
     if (p.ids) {
       if (threadIdx.x >= p.slots()) return;
       slot_id_[threadIdx.x] = p.ids.in_range(threadIdx.x, p.experts);
@@ -78,7 +68,7 @@ struct DecodeRouting {
     return count;
   }
 
-  EX_DEVICE void enter(const LayerParams& p, int own, int id, int entry, bool leads) {
+  EX_DEVICE void enter(const LayerRouting& p, int own, int id, int entry, bool leads) {
     if (leads) expert[entry] = id;
     const int token = own / p.topk;
     float total = 0.0f;

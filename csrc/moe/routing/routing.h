@@ -48,7 +48,8 @@ struct SortParams {
   FloatView slot_weights;
   int* sorted_tokens = nullptr;
   float* sorted_weights = nullptr;
-  int2* tile_counters = nullptr;  // of its two GEMMs; zeroed here, which saves a launch
+  uint8_t* escaped_rows = nullptr;  // zeroed here, for each row
+  int2* tile_counters = nullptr;    // of its two GEMMs; zeroed here, which saves a launch
 };
 
 int64_t sort_scratch_ints(int slots, int experts);

@@ -84,6 +84,7 @@ EX_DEVICE void place_slots(const SortParams& p, SlotRun run, const int* starts, 
     if (expert >= 0 && rank == 0) placed[expert] += __popc(peers);
     __syncwarp();
     if (exists && p.slot_rows) p.slot_rows[slot] = row;
+    if (exists && p.escaped_rows) p.escaped_rows[slot] = 0;
     if (row < 0) continue;
     p.sorted_slots.set(row, slot);
     if (p.sorted_tokens) p.sorted_tokens[row] = slot / p.topk;

@@ -15,6 +15,9 @@ void check_slots(const Call& call, const char* name, int64_t slots);
 void check_topk(const Call& call, const char* name, const char* what, int64_t topk, int64_t experts = kMaxTopk);
 void check_expert_count(const Call& call, const char* name, int64_t experts);
 
+// The tensor as dense rows at one stride, copied if its layout has no such stride.
+Tensor dense_rows(const Call& call, const Tensor& tensor);
+
 // Whether the kernels can read the rows along `axis` as they are.
 bool has_matrix_rows(const Tensor& tensor, int axis = -1);
 // The tensor, or a padded copy, with such rows along its last axis.

@@ -1,4 +1,4 @@
-#include "bindings/ops/moe_operands.h"
+#include "bindings/ops/operands.h"
 
 #include <algorithm>
 
@@ -28,6 +28,12 @@ void check_topk(const Call& call, const char* name, const char* what, int64_t to
 
 void check_expert_count(const Call& call, const char* name, int64_t experts) {
   check_between(call, name, "expert count", experts, 1, kMaxExperts);
+}
+
+Tensor dense_rows(const Call& call, const Tensor& tensor) {
+  const int64_t width = tensor.size(-1);
+  if (tensor.dim() == 2 && tensor.stride(1) == 1) return tensor;
+  return call.contiguous(tensor).view({width ? tensor.numel() / width : 0, width}, {width, 1});
 }
 
 bool has_matrix_rows(const Tensor& tensor, int axis) {

@@ -1,0 +1,88 @@
+#include "gemm/plan.h"
+
+#include <cstdlib>
+
+namespace ex {
+
+int tuned(const char* name, int otherwise) {  // TUNING
+  const char* text = std::getenv(name);
+  return text && *text ? std::atoi(text) : otherwise;
+}
+
+namespace {
+
+constexpr int kMinSplitK = 512;
+
+bool prefers_short_tiles(const GemmProblem& p, const Device& device) {
+  const int groups = std::min(p.groups, p.rows);
+  const int64_t tall_tiles = int64_t{std::max(groups, ceil_div(p.rows, TallTile::kTileRows))} * column_tiles(p);
+  // Routed groups differ in size, so their mean must leave some room.
+  return p.rows / groups <= (p.routed ? 24 : ShortTile::kTileRows) || 2 * tall_tiles <= device.sm_count;
+}
+
+template <typename Tile>
+GemmPlan plan_mma(const GemmProblem& p, const Device& device) {
+  const int tier = static_cast<int>(device.tier);
+  GemmPlan plan{GemmKernel::kMma, Tile::kTileRows};
+  plan.stages = mma_stages<Tile>(tier, p.format);
+  plan.shared_bytes = plan.stages * kMmaStageBytes<Tile>;
+  const int64_t tiles = most_row_tiles(p, Tile::kTileRows) * column_tiles(p);
+  if (Tile::kSplitsK && !p.routed) {
+    // With cp.async two blocks keep an SM's loads in flight, and a third only adds partial sums.
+    const int blocks_per_sm = mma_copies_async(tier, p.format)
+                                  ? std::min(2, device.shared_bytes_per_sm / (plan.shared_bytes + 1024))
+                                  : Tile::kBlocksPerSm;
+    plan.splits =
+        std::max<int64_t>(1, std::min<int64_t>(blocks_per_sm * device.sm_count / tiles, p.size_k / kMinSplitK));
+  }
+  plan.blocks = tiles * plan.splits;
+  return plan;
+}
+
+}  // namespace
+
+GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
+  const int tier = static_cast<int>(device.tier), sms = device.sm_count;
+  const bool second = p.routed && !p.gated;
+  GemmPlan plan{GemmKernel::kGemv, kGemvRows};
+  plan.tile_columns = p.gated ? kGemvWeightRows / 2 : kGemvWeightRows;
+  if (!p.gated && p.format == Format::kPlain && tuned("T_EVEN", 1)) {
+    // One SM alone cannot take up another's share of the bandwidth, so the columns are dealt out to all of them.
+    plan.tile_columns = round_up(ceil_div(int64_t{p.columns}, round_up(ceil_div(p.columns, kGemvWeightRows), sms)), 2);
+  }
+  const int64_t items = int64_t{ceil_div(p.columns, plan.tile_columns)} * (p.gated ? p.groups : 1);
+  const int64_t steps = int64_t{ceil_div(p.size_k, gemv_step_k(p.format))} * (p.gated ? 1 : p.groups);
+  plan.stages = tier >= 80 ? tuned(second ? "T_STAGES2" : "T_STAGES", 2) : 0;
+  const int warp_bytes = kGemvPartialBytes + plan.stages * gemv_stage_bytes(p.format);
+  constexpr int kStaticBytes = 8 << 10;
+  const int warps = std::min(tuned(second ? "T_WARPS2" : "T_WARPS", gemv_max_warps(tier)),
+                             (device.shared_bytes - kStaticBytes) / warp_bytes);
+  const int64_t sm_items = ceil_div(items, sms);
+  int64_t least = INT64_MAX;
+  const int forced = tuned(second ? "T_SPLITS2" : "T_SPLITS", 0);
+  for (int splits = 1; splits <= warps; ++splits) {
+    if (forced && splits != std::min(forced, warps)) continue;
+    const int teams = std::min<int64_t>(warps / splits, sm_items);
+    const int64_t cost = ceil_div(sm_items, teams) * (4 * ceil_div(steps, splits) + (splits > 1 ? 2 : 1));
+    if (cost < least) least = cost, plan.splits = splits, plan.teams = teams;
+  }
+  plan.teams = std::max(plan.teams, ceil_div(4, plan.splits));  // routing takes 128 threads
+  plan.blocks = std::min<int64_t>(items, sms);
+  plan.shared_bytes = plan.teams * plan.splits * warp_bytes;
+  plan.early = tuned("T_EARLY", 1);
+  if (device.tier == Tier::kSm90 && !p.routed) {
+    const int64_t first_rows = std::min<int64_t>(p.columns, plan.blocks * plan.teams * plan.tile_columns);
+    const int64_t budget_bits = int64_t{tuned("T_PREFETCH", 8)} << 23;
+    plan.prefetch_k = std::min<int64_t>(p.size_k, budget_bits / first_rows / info_of(p.format).bits / 256 * 256);
+  }
+  return plan;
+}
+
+GemmPlan plan_gemm(const GemmProblem& p, const Device& device) {
+  const bool hopper = device.tier == Tier::kSm90;
+  if (!p.routed && !p.n_major && p.rows <= tuned("T_GEMV_ROWS", kGemvRows)) return plan_gemv(p, device);
+  if (hopper && !(p.routed && p.n_major)) return plan_sm90_gemm(p, device);
+  return prefers_short_tiles(p, device) ? plan_mma<ShortTile>(p, device) : plan_mma<TallTile>(p, device);
+}
+
+}  // namespace ex

@@ -1,0 +1,67 @@
+// Which kernel multiplies a problem on a card, and with which tiles. Host code that needs no GPU.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/tiles.h"
+#include "runtime/device.h"
+
+namespace ex {
+
+struct GemmProblem {
+  Format format;
+  int rows, columns, size_k;  // each at least 1
+  int groups = 1;
+  bool routed = false;    // only the device knows the groups' sizes
+  bool gathered = false;  // the rows of x are not in order
+  bool gated = false;
+  bool n_major = false;  // [K][N] weights
+};
+
+inline int mean_rows(const GemmProblem& p) { return ceil_div(p.rows, std::min(p.groups, p.rows)); }
+inline int column_tiles(const GemmProblem& p) { return ceil_div(p.columns, kTileWeightRows / (p.gated ? 2 : 1)); }
+
+// An upper bound, whatever the groups' sizes are.
+inline int64_t most_row_tiles(const GemmProblem& p, int tile_rows) {
+  return (p.rows + int64_t{std::min(p.groups, p.rows)} * (tile_rows - 1)) / tile_rows;
+}
+
+enum class GemmKernel { kGemv, kMma, kSm90Split, kSm90Plain, kSm90Flipped, kSm90Wide, kSm90Packed, kSm90ShortPacked };
+
+constexpr const char* kGemmKernelNames[] = {"gemv",         "mma",       "sm90 split",  "sm90 plain",
+                                            "sm90 flipped", "sm90 wide", "sm90 packed", "sm90 short packed"};
+
+struct GemmPlan {
+  GemmKernel kernel;
+  int tile_rows = 0;  // at most; of columns, if the roles are flipped
+  int splits = 1;     // of K: between blocks, or between the warps of a GEMV's team
+  int stages = 1;
+  int blocks = 0;
+  int shared_bytes = 0;
+  int prefetch_k = 0;  // how much of a block's first weights goes to L2 while the kernel ahead runs
+  bool early = false;
+
+  // The GEMV.
+  int teams = 0;  // in a block
+  int tile_columns = 0;
+
+  // Hopper's persistent kernel.
+  int cluster = 1;            // blocks that share their rows by multicast: 1 or 2
+  int box_rows = 0;           // in one TMA copy of the rows
+  bool claims_tiles = false;  // from a counter, if it gets one
+};
+
+GemmPlan plan_gemm(const GemmProblem& problem, const Device& device);
+
+// For up to kGemvRows rows, which each may use any of the groups. If it is not gated, their results are added.
+GemmPlan plan_gemv(const GemmProblem& problem, const Device& device);
+
+// What plan_gemm gives on Hopper, for a problem that is not the GEMV's.
+GemmPlan plan_sm90_gemm(const GemmProblem& problem, const Device& device);
+
+// Whether gathered rows are worth copying into order first.
+bool repays_copying_rows(const GemmProblem& problem, const Device& device);
+
+int tuned(const char* name, int otherwise);  // TUNING
+
+}  // namespace ex

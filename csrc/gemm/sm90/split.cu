@@ -1,0 +1,44 @@
+#include <iterator>
+
+#include "formats/dispatch.cuh"
+#include "gemm/sm90/maps.h"
+#include "gemm/sm90/split.cuh"
+#include "runtime/launch.cuh"
+
+namespace ex {
+namespace {
+
+template <typename T, typename F, bool kNMajor, size_t... kIndex>
+auto kernel_for(int tile_rows, std::index_sequence<kIndex...>) {
+  void (*kernel)(GemmParams, SplitSchedule, Sm90Maps) = nullptr;
+  ((kernel = tile_rows == kSplitTileRows[kIndex]
+                 ? gemm_split_kernel<T, F, kNMajor, std::min(kSplitTileRows[kIndex], split_max_rows(F::kFormat))>
+                 : kernel),
+   ...);
+  return kernel;
+}
+
+}  // namespace
+
+void split_sm90_gemm(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
+  const Projection& w = p.projection;
+  const Device& device = stream.device;
+  Sm90Maps maps = weight_maps(p, kTileWeightRows, /*read_once=*/true, device);
+  maps.rows = make_tensor_map(device, p.x, {{w.size_k, 1, kPanelK}, {p.rows, p.x_stride, plan.tile_rows}});
+  const int split_k = round_up(ceil_div(w.size_k, plan.splits), sm90_stage_k(w.format));
+  const SplitSchedule schedule{plan.stages, split_k, plan.prefetch_k, plan.early,
+                               Divisor(ceil_div(p.rows, plan.tile_rows))};
+  const LaunchShape shape{dim3(plan.blocks / plan.splits, plan.splits), dim3(kSplitThreads), plan.shared_bytes,
+                          dim3(1, plan.splits)};
+  dispatch_half(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    constexpr std::make_index_sequence<std::size(kSplitTileRows)> kEachTile;
+    if (w.k_stride != 1)
+      return launch(kernel_for<T, Plain, true>(plan.tile_rows, kEachTile), shape, stream, p, schedule, maps);
+    dispatch_format(w.format, [&](auto format) {
+      launch(kernel_for<T, decltype(format), false>(plan.tile_rows, kEachTile), shape, stream, p, schedule, maps);
+    });
+  });
+}
+
+}  // namespace ex

@@ -1,0 +1,79 @@
+// The sizes of each GEMM kernel's tiles and stages: what the plans and the kernels must agree on.
+#pragma once
+
+#include "formats/format.h"
+
+namespace ex {
+
+// Every tile multiplies this many weight rows: as many columns, or half as many if they are gated.
+constexpr int kTileWeightRows = 128;
+
+// gemv/. A tile has 16 weight rows, and a warp takes one 128-byte line of each in a step.
+constexpr int kGemvRows = 8, kGemvWeightRows = 16;
+constexpr int kGemvPartialBytes = 2 * 32 * 16;  // of a warp
+
+constexpr int gemv_step_k(Format format) { return 1024 / info_of(format).bits; }
+constexpr int gemv_max_warps(int tier) { return tier >= 80 ? 20 : 16; }
+constexpr int gemv_scale_bytes(Format format) { return round_up(2 * info_of(format).scale_bytes, 4); }  // of two rows
+constexpr int gemv_stage_bytes(Format format) {
+  return 32 * 2 * (32 + gemv_scale_bytes(format) + (info_of(format).default_zero ? 4 : 0));
+}
+
+// mma/. For groups of a few rows, where reading the weights is all the time. Without cp.async the bytes in flight are
+// the staged registers, so one stage and more blocks beat two stages.
+struct ShortTile {
+  static constexpr int kTileRows = 32, kTileK = 64, kRowWarps = 1, kRegisterStages = 1, kBlocksPerSm = 3;
+  static constexpr bool kSplitsK = true;
+};
+
+// Each warp has 64x64 accumulators. With two blocks on an SM, one multiplies while the other waits or stores.
+struct TallTile {
+  static constexpr int kTileRows = 128, kTileK = 32, kRowWarps = 2, kRegisterStages = 2, kBlocksPerSm = 2;
+  static constexpr bool kSplitsK = false;
+};
+
+constexpr bool mma_copies_async(int tier, Format format) { return tier >= 80 && format == Format::kPlain; }
+
+template <typename Tile>
+constexpr int mma_stages(int tier, Format format) {
+  return mma_copies_async(tier, format) ? 3 : Tile::kRegisterStages;
+}
+
+template <typename Tile>
+constexpr int kMmaStageBytes = (Tile::kTileRows + kTileWeightRows) * Tile::kTileK * 2;
+
+// sm90/. A stage holds a head with the weights, then panels of rows. A row of a panel is one swizzled line.
+constexpr int kPanelK = 64, kLineBytes = 128;
+constexpr int kCodeRowBytes = 64;  // of packed weights
+constexpr int kMaxStages = 12;
+constexpr int kPlainMaxRows = 192, kWideRows = 256, kPackedMaxRows = 144, kShortPackedMaxRows = 32;
+constexpr int kEpilogueRows = 16, kEpilogueBytes = kEpilogueRows * kTileWeightRows * 2;
+constexpr int kEpilogueOffset = 4096, kStagesOffset = kEpilogueOffset + 4 * kEpilogueBytes;
+
+constexpr int sm90_stage_k(Format format) {
+  return format == Format::kPlain ? kPanelK : 8 * kCodeRowBytes / info_of(format).bits;
+}
+
+// Codes, then a scale for each 32 of them, then as many zero points.
+constexpr int sm90_head_bytes(Format format, int weight_rows) {
+  if (format == Format::kPlain) return weight_rows * kLineBytes;
+  const int group_bytes = info_of(format).scale_bytes + (info_of(format).default_zero ? 1 : 0);
+  return round_up(weight_rows * (kCodeRowBytes + sm90_stage_k(format) / 32 * group_bytes), 1024);
+}
+
+constexpr int sm90_stage_bytes(Format format, int weight_rows, int rows) {
+  return sm90_head_bytes(format, weight_rows) + rows * sm90_stage_k(format) * 2;
+}
+
+// sm90/split.cuh. Its accumulators pass through the stages' memory, in rows that are padded against bank conflicts.
+constexpr int kSplitTileRows[] = {8, 16, 32, 48, 64, 96, 128, 192, 256};
+constexpr int kSplitStagesOffset = 1024, kSplitRowFloats = kTileWeightRows + 4;
+constexpr int kMaxSplits = 8;  // the largest portable cluster
+
+// Unpacking takes registers.
+constexpr int split_max_rows(Format format) { return format == Format::kPlain ? 256 : 192; }
+constexpr int split_blocks_per_sm(Format format, int tile_rows) {
+  return 2 * tile_rows <= split_max_rows(format) ? 2 : 1;
+}
+
+}  // namespace ex
