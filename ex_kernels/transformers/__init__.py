@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ex_kernels.transformers._compat import ExpertsInterface
 from ex_kernels.transformers.attention import attention_forward
-from ex_kernels.transformers.checkpoint.files import CheckpointError
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
 from ex_kernels.transformers.checkpoint.loading import load, load_int4
 from ex_kernels.transformers.common import NAME
 from ex_kernels.transformers.experts import experts_forward

@@ -178,6 +178,11 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, caplog):
     assert re.search(r"did not use 1 tensors of .*, such as audio\.weight", caplog.text)
 
 
+def test_gemma_4_stays_whole_so_that_its_stored_state_fits(tmp_path):
+    checkpoint = Checkpoint("gemma4", "gptq")
+    assert type(assert_loads(checkpoint, tmp_path)) is type(checkpoint.stock_model())
+
+
 def test_dtypes(tmp_path, device):
     checkpoint = Checkpoint("deepseek_v3")
     checkpoint.config["dtype"] = "bfloat16"
@@ -196,13 +201,14 @@ def test_a_tier_without_bfloat16(tmp_path, monkeypatch):
         load_int4(tmp_path, dtype=torch.bfloat16)
 
 
-def test_layers_on_two_devices(tmp_path, device, monkeypatch):
+@pytest.mark.parametrize("loader", [load_int4, load])
+def test_layers_on_two_devices(tmp_path, device, monkeypatch, loader):
     accelerate = pytest.importorskip("accelerate")
     if device.type == "cpu":  # there is no second device, but the hooks can be the same
         monkeypatch.setattr(checkpoint_devices.Placement, "is_spread", True)
         monkeypatch.setattr(accelerate, "dispatch_model", partial(accelerate.dispatch_model, force_hooks=True))
     checkpoint, places = Checkpoint(tie_word_embeddings=True), {"": device, "model.layers.1": "cpu", "lm_head": "cpu"}
-    model = load_int4(checkpoint.write(tmp_path), device_map=places)
+    model = loader(checkpoint.write(tmp_path), device_map=places)
     assert [layer.mlp.experts.w2.device.type for layer in model.model.layers] == [device.type, "cpu"]
     assert [layer._hf_hook.execution_device.type for layer in model.model.layers] == [device.type, "cpu"]
     assert "" not in model.hf_device_map and model.hf_device_map["model.layers.1"] == "cpu"

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("transformers.models")
 
 from ex_kernels.transformers import CheckpointError, load_int4
-from ex_kernels.transformers.checkpoint import files as checkpoint_files
+from ex_kernels.transformers.checkpoint.filling import Filling
 from support.checkpoints import INDEX, Checkpoint
 
 COMPRESSED = "compressed-tensors"
@@ -77,7 +77,7 @@ def test_what_is_not_a_checkpoint(tmp_path):
 def test_missing_tensor_is_named_before_any_is_read(tmp_path, monkeypatch, family, format, key):
     checkpoint = Checkpoint(family, format)
     del checkpoint.tensors[key]
-    monkeypatch.setattr(checkpoint_files.Tensors, "read", None)
+    monkeypatch.setattr(Filling, "fill", None)
     assert_refused(checkpoint.write(tmp_path, shards=2), f"lacks the tensor {key}")
 
 

@@ -14,6 +14,7 @@ import transformers
 
 from ex_kernels.transformers import CheckpointError, load
 from ex_kernels.transformers.checkpoint import files
+from ex_kernels.transformers.checkpoint.filling import Filling
 from support.checkpoints import Checkpoint, assert_like_stock
 
 COMPRESSED = "compressed-tensors"
@@ -110,12 +111,18 @@ def test_a_bad_tensor_is_named_before_any_is_read(tmp_path, monkeypatch, layout,
     tensor = checkpoint.tensors.pop(key)
     if spoil:
         checkpoint.tensors[key], message = spoil(tensor).contiguous(), f"{key} {message}"
-    monkeypatch.setattr(files.Tensors, "read", None)
+    monkeypatch.setattr(Filling, "fill", None)
     assert_refused(checkpoint, tmp_path, message)
 
 
+def test_awqs_scaled_activation_is_not_dropped(tmp_path):
+    checkpoint, key = Checkpoint("llama"), "model.layers.0.mlp.act_fn.scales"
+    checkpoint.tensors[key] = torch.full((64,), 2.0)
+    assert_refused(checkpoint, tmp_path, f"has the tensor {key}, which the model of config.json cannot use")
+
+
 def test_what_cannot_be_known_or_joined(tmp_path, monkeypatch):
-    monkeypatch.setattr(files.Tensors, "read", None)
+    monkeypatch.setattr(Filling, "fill", None)
     checkpoint = Checkpoint(format=lambda key: "compressed_mxfp4" if EXPERT in key else "compressed_nvfp4")
     assert_refused(checkpoint, tmp_path, f"{EXPERT}.weight is in mxfp4")
     checkpoint = Checkpoint(format=COMPRESSED, group_size=lambda key: 96 if key else 32, hidden_size=192)

@@ -4,15 +4,18 @@ import json
 import re
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("transformers.models")
 
 from ex_kernels.transformers import load
 from ex_kernels.transformers.checkpoint import reader
+from ex_kernels.transformers.checkpoint.experts import ExpertLayer
 from ex_kernels.transformers.layers import experts as expert_layers
 from ex_kernels.transformers.layers.experts import QuantizedExperts, SplitExperts
 from ex_kernels.transformers.layers.linear import QuantizedLinear
@@ -298,3 +301,29 @@ def test_act_order_skips_experts_that_are_not_here_and_keeps_large_products(tmp_
         result = ours(hidden.to(device), ids.to(device), weights.to(device)).float().cpu()
     assert expected.abs().max() * 1024 > 65504
     torch.testing.assert_close(result, expected, rtol=0, atol=0.005 * float(expected.abs().max()))
+
+
+@pytest.mark.parametrize("layout", ["gptq", "awq", "fp8_block", "modelopt_nvfp4"])
+def test_more_experts_cost_no_more_torch_calls(tmp_path, layout):
+    """A full-size model has 10,000 experts, and each launch or read on the host takes tens of microseconds."""
+    counts = []
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            counts[-1] += 1
+            return op(*args, **kwargs or {})
+
+    def whole(*_):  # as on a GPU, which takes many small experts at once
+        return [(slice(None), slice(None))]
+
+    load_packed = ExpertLayer.load
+
+    def counted(layer, device):
+        counts.append(0)
+        with Count():
+            return load_packed(layer, device)
+
+    with mock.patch.object(ExpertLayer, "load", counted), mock.patch("ex_kernels.quant.layout.pieces", whole):
+        for experts in (4, 16):
+            load(Checkpoint(format=layout, num_experts=experts).write(tmp_path / str(experts)))
+    assert len(set(counts)) == 1 and counts[0] < 500

@@ -80,7 +80,7 @@ def test_quantize_leaves_what_is_packed_or_does_not_fit(tmp_path, caplog):
     layer = load(checkpoint.write(tmp_path), quantize="int8", group_size=64).model.layers[0]
     assert (layer.mlp.experts.w13.format, layer.self_attn.q_proj.packed.group_size) == ("mxfp4", 64)
     assert type(layer.self_attn.o_proj) is torch.nn.Linear
-    assert "keeps 2 layers in 16 bits, such as model.layers.0.self_attn.o_proj" in caplog.text
+    assert "does not quantise 2 layers, such as model.layers.0.self_attn.o_proj" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,20 @@ def test_quantize_names_a_value_that_is_not_finite(tmp_path, key):
     checkpoint.tensors[key][1, 2] = torch.nan
     with pytest.raises(CheckpointError, match=f"{key} has NaN or infinity"):
         load(checkpoint.write(tmp_path), quantize="fp8")
+
+
+def test_quantize_says_what_it_cannot_round(tmp_path, caplog):
+    tiny_model("gpt2").save_pretrained(tmp_path / "gpt2")
+    with pytest.raises(ValueError, match="load: quantize is given, but a GPT2LMHeadModel has no layer to quantise"):
+        load(tmp_path / "gpt2", quantize="int8")
+    assert "because a Conv1D has code of its own" in caplog.text
+    tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=64).save_pretrained(tmp_path / "llama4")
+    with pytest.raises(ValueError, match=r"load: cannot quantise model\.layers\.0\.feed_forward\.experts"):
+        load(tmp_path / "llama4", quantize="int8")
+    model = tiny_model("llama", dtype=torch.float16)
+    wide = model.model.layers[1].mlp.up_proj.float()
+    assert patch(model, quantize="int8").model.layers[1].mlp.up_proj is wide
+    assert "model.layers.1.mlp.up_proj, because the model keeps them in another dtype" in caplog.text
 
 
 def test_a_refusal_of_patch_leaves_the_model_as_it_was():

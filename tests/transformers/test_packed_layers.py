@@ -137,3 +137,16 @@ def test_experts_that_release_0_1_pickled():
     restored = pickle.loads(pickle.dumps(old, protocol=2).replace(*path))
     arguments = torch.ones(1, 128), torch.tensor([[0, 5]]), torch.tensor([[0.7, 0.3]])
     assert torch.equal(restored(*arguments), experts(*arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [None, 1, lambda key: sum(key.encode())], ids=["plain", "shared", "split"])
+def test_packed_layers_compile_to_one_graph(tmp_path, order):
+    layer = load(Checkpoint(format="gptq", order_seed=order).write(tmp_path), dtype="float32").model.layers[0]
+
+    def run(x):
+        return layer.self_attn.q_proj(layer.mlp.experts(x, torch.tensor([[0, 5], [5, 2]]), x[:, :2]))
+
+    x = torch.linspace(-1, 1, 256).view(2, 128)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(run, fullgraph=True, backend="aot_eager")(x), run(x))

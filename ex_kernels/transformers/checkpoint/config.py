@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel
 
 from ex_kernels.transformers import _compat
-from ex_kernels.transformers.checkpoint.files import CheckpointError
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
 
 BUILDING = threading.Lock()  # transformers builds a model under another default dtype, which all threads share
 _FLOAT_NAMES = ("float16", "bfloat16", "float32")
@@ -49,9 +49,12 @@ def _class_name(kind: object) -> str | None:
     ) or _compat.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
 
 
-def read_config(name: str, settings: dict[str, Any]) -> Any:
-    """`settings` is config.json. Of a multimodal model this is the text model's part, where that can stand alone."""
-    if _class_name(kind := settings.get("model_type")) is None:
+def read_config(name: str, settings: dict[str, Any], keep_wrapper: bool) -> Any:
+    """`settings` is config.json. Of a multimodal model this is the text model's part, where that can stand alone.
+
+    With `keep_wrapper`, a model that `AutoModelForCausalLM` builds whole, such as Gemma 4, stays whole.
+    """
+    if _class_name(kind := settings.get("model_type", "")) is None:
         needs = "a causal language model of transformers' own; a checkpoint's code is never run"
         raise CheckpointError(f"config.json of {name} has model_type = {kind!r}, but needs {needs}")
     with tempfile.TemporaryDirectory() as folder, BUILDING:
@@ -63,7 +66,8 @@ def read_config(name: str, settings: dict[str, Any]) -> Any:
     text = config.get_text_config()
     text.name_or_path = config.name_or_path = name
     text.dtype = config.dtype = text.dtype or config.dtype
-    if text is config or _class_name(text.model_type) is None:
+    whole = _compat.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind, "").endswith("ForConditionalGeneration")
+    if text is config or _class_name(text.model_type) is None or (keep_wrapper and whole):
         return config
     text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (text, config))
     return text
@@ -84,7 +88,8 @@ def _leave_out_towers(model: PreTrainedModel) -> None:
 def _build(config: Any, dtype: torch.dtype) -> PreTrainedModel:
     with torch.device("meta"):
         model = _compat.from_config(str(_class_name(config.model_type)), config, dtype)
-    _leave_out_towers(model)
+    if config.model_type not in _compat.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        _leave_out_towers(model)
     for name, buffer in list(model.named_non_persistent_buffers()):
         put(model, name, torch.empty_like(buffer, device="cpu"))
     model.initialize_weights()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ex_kernels.transformers.checkpoint.files import CheckpointError
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
 from ex_kernels.transformers.checkpoint.linears import Reservation, Rounding, check_finite, packed_bytes
 from ex_kernels.transformers.checkpoint.names import ExpertKeys
 from ex_kernels.transformers.checkpoint.ranges import check_underflow, narrow_weight

@@ -1,4 +1,4 @@
-"""The files of a checkpoint, in a folder or on the Hub: its JSON, and its tensors across safetensors shards."""
+"""The files of a checkpoint, in a folder or on the Hub: its JSON, and its safetensors shards."""
 
 from __future__ import annotations
 
@@ -6,28 +6,19 @@ import json
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
+from ex_kernels.transformers.checkpoint.tensors import Tensors
 
 INDEX = "model.safetensors.index.json"
 ADDITIONS = "additions.ex_kernels"  # a safetensors file, named so that other engines pass over it
 SCHEME_FILES = ("quantize_config.json", "hf_quant_config.json")
 _SETTINGS = ["config.json", "generation_config.json", *SCHEME_FILES, INDEX]
-_DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.uint8, "I64": torch.int64,
-    "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
-}  # fmt: skip
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, incomplete or of an unsupported kind. The text names the file, tensor or setting."""
 
 
 class Files:
@@ -73,7 +64,9 @@ class Files:
         additions = self._fetch([ADDITIONS], "config.json") if with_additions else []
         index = self.read_json(INDEX)
         if index is None:
-            self._download(["*.safetensors"])
+            self._download(["model.safetensors"])
+            if not (self.folder / "model.safetensors").is_file():  # else the others are copies for other engines
+                self._download(["*.safetensors"])
             return Tensors([self._only_file(), *additions], {}, stack)
         owners = index.get("weight_map")
         if not isinstance(owners, dict) or not all(isinstance(shard, str) for shard in owners.values()):
@@ -95,37 +88,3 @@ class Files:
             found = f"{', '.join(names)}, and no {INDEX} to join them" if names else "no safetensors file"
             raise CheckpointError(f"{self.name} has {found}")
         return self.folder / names[0]
-
-
-class Header(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
-class Tensors:
-    """Reads one tensor at a time. Opening a shard checks its length against its header."""
-
-    def __init__(self, paths: list[Path], owners: dict[str, str], stack: ExitStack) -> None:
-        self.shards: dict[str, Any] = {}
-        for path in paths:
-            try:
-                shard: Any = stack.enter_context(safe_open(path, "pt"))
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
-            for key in shard.keys():  # noqa: SIM118
-                if key not in self.shards or owners.get(key) == path.name:
-                    self.shards[key] = shard
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.shards
-
-    def header(self, key: str) -> Header:
-        entry = self.shards[key].get_slice(key)
-        if (dtype := _DTYPES.get(entry.get_dtype())) is None:
-            raise CheckpointError(f"{key} has dtype {entry.get_dtype()}, which no supported layout uses")
-        return Header(dtype, tuple(entry.get_shape()))
-
-    def read(self, key: str) -> Tensor:
-        """It may be backed by the file, so copy what is to be kept. E8M0 exponents come as uint8."""
-        tensor = self.shards[key].get_tensor(key)
-        return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e8m0fnu else tensor

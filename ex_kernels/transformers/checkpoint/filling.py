@@ -10,13 +10,13 @@ from transformers import PreTrainedModel
 
 from ex_kernels.transformers import _compat
 from ex_kernels.transformers.checkpoint.config import put
-from ex_kernels.transformers.checkpoint.devices import Budget, DeviceMap, Placement
+from ex_kernels.transformers.checkpoint.devices import ArgumentError, Budget, DeviceMap, Placement
 from ex_kernels.transformers.checkpoint.experts import ExpertLayer
 from ex_kernels.transformers.checkpoint.linears import LinearLayer, Rounding
 from ex_kernels.transformers.checkpoint.names import match_names
 from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.common import logger
-from ex_kernels.transformers.experts import is_experts
+from ex_kernels.transformers.experts import find_experts, is_experts
 from ex_kernels.transformers.layers.building import is_router, roundable_linears
 from ex_kernels.transformers.layers.experts import QuantizedExperts, SplitExperts
 from ex_kernels.transformers.layers.linear import QuantizedLinear
@@ -35,7 +35,7 @@ class Filling:
         }
         self.experts: dict[str, ExpertLayer] = {}
         self.linears: dict[str, LinearLayer] = {}
-        rounded = set(roundable_linears(model)) if rounding else set()
+        dtype, rounded = model.dtype, set(roundable_linears(model)) if rounding else set()
         for name, module in model.named_modules():
             if is_experts(module):
                 own = {part: self.keys[f"{name}.{part}"] for part, _ in module.named_parameters(recurse=False)}
@@ -43,7 +43,9 @@ class Filling:
                 self._take(name, layer.parameters)
             elif isinstance(module, nn.Linear) and (name in rounded or (pack_linears and self._stays_packed(name))):
                 own = self._take(name, module.state_dict())
-                self.linears[name] = LinearLayer(reader, own, module, rounding)
+                self.linears[name] = LinearLayer(reader, own, module, dtype, rounding)
+        if rounding:
+            self._check_rounding()
         for name, key in self.keys.items():
             reader.claim(key, blanks[name])
         whole = [layer.prefix for layer in self.experts.values() if not layer.is_stacked]
@@ -51,6 +53,12 @@ class Filling:
         plain = [name for name, layer in self.experts.items() if not layer.is_packed]
         if plain and reader.scheme is not None and rounding is None:
             logger.warning("ex_kernels keeps %s in 16 bits, as the checkpoint does.", ", ".join(plain))
+
+    def _check_rounding(self) -> None:
+        if others := [name for name, _ in find_experts(self.model) if name not in self.experts]:
+            raise ArgumentError(f"cannot quantise {others[0]}, because it does not use transformers' ExpertsInterface")
+        if not self.experts and not self.linears:
+            raise ArgumentError(f"quantize is given, but a {type(self.model).__name__} has no layer to quantise")
 
     def _take(self, module: str, parts: Any) -> dict[str, str]:
         return {part: self.keys.pop(f"{module}.{part}") for part in parts}

@@ -15,8 +15,9 @@ from ex_kernels.quant import QuantizedWeight
 from ex_kernels.quant.convert import floats, integers
 from ex_kernels.quant.convert.fields import Converted, stack_sizes
 from ex_kernels.quant.layout import GROUP_SIZES, K_MULTIPLE, codes_per_word, count_groups
-from ex_kernels.transformers.checkpoint.files import CheckpointError, Header
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
 from ex_kernels.transformers.checkpoint.schemes import Scheme, Settings, check_settings
+from ex_kernels.transformers.checkpoint.tensors import Header
 from ex_kernels.transformers.common import note
 
 # A tensor's role, by what takes the place of `weight` in its key, or by what follows that.

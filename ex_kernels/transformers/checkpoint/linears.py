@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ex_kernels.quant import QuantizedWeight, quantize
-from ex_kernels.transformers.checkpoint.files import CheckpointError
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
 from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.expert_storage import largest
 from ex_kernels.transformers.layers.linear import QuantizedLinear
@@ -45,8 +45,10 @@ def check_finite(key: str, values: Tensor) -> None:
 class LinearLayer:
     """Claims the tensors of `module`, an `nn.Linear` on the meta device. `keys` has them by their own names."""
 
-    def __init__(self, reader: Reader, keys: dict[str, str], module: nn.Linear, rounding: Rounding | None) -> None:
-        self.reader, self.keys, self.module = reader, keys, module
+    def __init__(
+        self, reader: Reader, keys: dict[str, str], module: nn.Linear, dtype: torch.dtype, rounding: Rounding | None
+    ) -> None:
+        self.reader, self.keys, self.module, self.dtype = reader, keys, module, dtype
         self.rounding = None if reader.is_packed(keys["weight"]) else rounding
         for name, key in keys.items():
             reader.claim(key, getattr(module, name))
@@ -54,10 +56,10 @@ class LinearLayer:
     def placeholder(self) -> nn.Module:
         weight = self.module.weight
         blank = self.rounding.blank(weight) if self.rounding else self.reader.blank(self.keys["weight"])
-        return Reservation(packed_bytes(blank, weight.dtype))
+        return Reservation(packed_bytes(blank, self.dtype))
 
     def load(self, device: torch.device) -> nn.Module:
-        key, dtype = self.keys["weight"], self.module.weight.dtype
+        key, dtype = self.keys["weight"], self.dtype
         bias = self.reader.read(self.keys["bias"], dtype, device) if "bias" in self.keys else None
         if self.rounding is None:
             weight, order, _ = self.reader.read_linear(key, dtype, device)

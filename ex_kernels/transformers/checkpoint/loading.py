@@ -13,11 +13,13 @@ from transformers import GenerationConfig, PreTrainedModel
 from ex_kernels._checks import FLOATS
 from ex_kernels.transformers.checkpoint.config import BUILDING, empty_model, read_config
 from ex_kernels.transformers.checkpoint.devices import ArgumentError, Budget, DeviceMap, choose_dtype
-from ex_kernels.transformers.checkpoint.files import CheckpointError, Files, Tensors
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
+from ex_kernels.transformers.checkpoint.files import Files
 from ex_kernels.transformers.checkpoint.filling import Filling
 from ex_kernels.transformers.checkpoint.linears import Rounding
 from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.checkpoint.schemes import read_scheme
+from ex_kernels.transformers.checkpoint.tensors import Tensors
 from ex_kernels.transformers.layers.building import check_rounding
 from ex_kernels.transformers.patching import patch
 
@@ -25,7 +27,7 @@ from ex_kernels.transformers.patching import patch
 def _stored_dtype(tensors: Tensors) -> torch.dtype | None:
     """That of most of the weights that are not packed, for a config.json that names none, as gpt-oss's."""
     sizes: Counter[torch.dtype] = Counter()
-    for dtype, shape in (tensors.header(key) for key in tensors.shards if key.endswith(".weight")):
+    for dtype, shape in (tensors.header(key) for key in tensors.entries if key.endswith(".weight")):
         sizes[dtype] += prod(shape)
     return next((dtype for dtype, _ in sizes.most_common() if dtype in FLOATS), None)
 
@@ -52,7 +54,7 @@ def _load(
     scheme = read_scheme(files, settings)
     if scheme is None and only_experts:
         raise CheckpointError(f"{files.name} has no quantization_config in config.json; for a 16-bit one, call load")
-    config, generation = read_config(files.name, settings), _read_generation_config(files)
+    config, generation = read_config(files.name, settings, only_experts), _read_generation_config(files)
     configured = config.dtype
     model = empty_model(config, chosen := choose_dtype(dtype, configured, device_map, max_memory))
     with ExitStack() as stack, torch.no_grad():

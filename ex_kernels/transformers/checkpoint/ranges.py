@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ex_kernels.quant import QuantizedWeight
 from ex_kernels.quant.float_codes import E2M1_MAX, E4M3_MAX, from_e4m3, power_of_two
-from ex_kernels.transformers.checkpoint.files import CheckpointError
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
 
 _FLOAT16 = torch.finfo(torch.float16)
 _LEAST_SCALE = 2.0**-17  # float16 still has bfloat16's 8 bits here

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ex_kernels._checks import ANY_FLOATS, dtype_name
 from ex_kernels.quant import QuantizedWeight
-from ex_kernels.transformers.checkpoint.files import CheckpointError, Header, Tensors
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
 from ex_kernels.transformers.checkpoint.layouts import (
     CheckpointCall,
     Layout,
@@ -23,6 +23,7 @@ from ex_kernels.transformers.checkpoint.layouts import (
 )
 from ex_kernels.transformers.checkpoint.ranges import check_underflow, narrow_tensor, narrow_weight
 from ex_kernels.transformers.checkpoint.schemes import Scheme
+from ex_kernels.transformers.checkpoint.tensors import Header, Tensors
 from ex_kernels.transformers.common import logger
 from ex_kernels.transformers.layers.building import join_experts
 from ex_kernels.transformers.layers.packed import Projection
@@ -40,6 +41,7 @@ class _Packed(NamedTuple):
     layout: Layout
     blank: QuantizedWeight  # one matrix, on the meta device
     stack: int  # the matrices in each of its tensors, or 0 for a single one
+    shared: set[str]  # the roles that a stack has only once
 
 
 def _has_entry_for_each(role: str, shape: Sequence[int], stack: int) -> bool:
@@ -55,7 +57,7 @@ class Reader:
 
     def __init__(self, name: str, tensors: Tensors, scheme: Scheme | None) -> None:
         self.name, self.tensors, self.scheme = name, tensors, scheme
-        self.weights = group_by_weight(tensors.shards)
+        self.weights = group_by_weight(tensors.entries)
         self._claimed: set[str] = set()
         self._packed: dict[str, _Packed] = {}
         self._layouts: dict[Any, tuple[Layout, QuantizedWeight]] = {}  # thousands of weights share a few
@@ -99,12 +101,13 @@ class Reader:
         self._require(key, parts, ("codes", "scales"))
         stack = shape[0] if len(shape) == 3 else 0
         headers = {role: self.tensors.header(part) for role, part in parts.items() if role != "shape"}
+        shared: set[str] = set()
         if stack:
             if (found := headers["codes"].shape)[:1] != (stack,):
                 raise CheckpointError(f"{parts['codes']} has shape {list(found)}, but needs {stack} experts first")
-            headers = {
-                role: Header(dtype, sizes[1:] if _has_entry_for_each(role, sizes, stack) else sizes)
-                for role, (dtype, sizes) in headers.items()
+            shared = {role for role, (_, sizes) in headers.items() if not _has_entry_for_each(role, sizes, stack)}
+            headers |= {
+                role: Header(dtype, sizes[1:]) for role, (dtype, sizes) in headers.items() if role not in shared
             }
         matrix, said = (shape[-2], shape[-1]), self.scheme.settings(key.removesuffix(".weight"))
         signature = (frozenset(headers.items()), parts["codes"].rpartition(".")[2], matrix, said, transposed)
@@ -114,7 +117,7 @@ class Reader:
             blanks = {role: torch.empty(sizes, dtype=dtype, device="meta") for role, (dtype, sizes) in layout.headers}
             self._layouts[signature] = layout, layout.convert(CheckpointCall(parts), blanks).weight
         layout, blank = self._layouts[signature]
-        self._packed[key] = _Packed(parts, layout, blank, stack)
+        self._packed[key] = _Packed(parts, layout, blank, stack, shared)
         self._claimed.update(parts[role] for role, _ in layout.headers)
         self._claimed.add(parts.get("shape", parts["codes"]))
 
@@ -126,10 +129,12 @@ class Reader:
         """Refuse a tensor that would change a layer we use, or one of `whole_modules`. Warn of the others."""
         layers, prefixes = {key.rpartition(".")[0] for key in self._claimed}, tuple(f"{m}." for m in whole_modules)
         harmless, unused = re.compile("|".join([*_HARMLESS, *ignored])), []
-        for key in self.tensors.shards:
+        for key in self.tensors.entries:
             if key in self._claimed or harmless.search(key):
                 continue
-            if key.rpartition(".")[0] not in layers and not key.startswith(prefixes):
+            layer, _, leaf = key.rpartition(".")
+            scales_an_activation = leaf == "scales" and f"{layer}.qweight" not in self.tensors  # AWQ, after a GELU
+            if layer not in layers and not key.startswith(prefixes) and not scales_an_activation:
                 unused.append(key)
             # AutoGPTQ gives every layer a bias of zeros, and some writers give float formats such zero points.
             elif not key.endswith((".bias", "_zero_point")) or self.tensors.read(key).float().any():
@@ -137,25 +142,15 @@ class Reader:
         if unused:
             logger.warning("ex_kernels did not use %d tensors of %s, such as %s.", len(unused), self.name, unused[0])
 
-    def _stack(self, batch: Sequence[tuple[_Packed, int]], role: str, device: torch.device) -> Tensor:
-        """One copy to the device for all the matrices of a batch."""
-        first, start = batch[0]
-        if first.stack:
-            whole = self.tensors.read(first.parts[role])
-            if _has_entry_for_each(role, whole.shape, first.stack):
-                return whole[start : start + len(batch)].to(device)
-            return whole.to(device).expand(len(batch), *whole.shape).contiguous()
-        tensors = [self.tensors.read(packed.parts[role]) for packed, _ in batch]
-        if len(tensors) == 1:
-            return tensors[0][None].to(device)
-        # Torch keeps a pinned block for the next batch, where fresh pages would each cost a fault.
-        shape, dtype = (len(tensors), *tensors[0].shape), tensors[0].dtype
-        staged = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-        return torch.stack(tensors, out=staged).to(device, non_blocking=True)
+    def _pieces(self, batch: Sequence[tuple[_Packed, int]], role: str) -> list[tuple[str, int]]:
+        return [(packed.parts[role], 0 if role in packed.shared else index) for packed, index in batch]
 
     def _convert(self, batch: Sequence[tuple[_Packed, int]], device: torch.device) -> Projection:
         first, _ = batch[0]
-        tensors = {role: self._stack(batch, role, device) for role, _ in first.layout.headers}
+        tensors = {
+            role: self.tensors.read_batch(self._pieces(batch, role), header, device)
+            for role, header in first.layout.headers
+        }
         try:
             return Projection(*first.layout.convert(CheckpointCall(first.parts), tensors))
         except CheckpointError:

@@ -157,9 +157,13 @@ class Saver(ModelMethod):
         max_shard_size: int | str = "5GB",
         **others: object,
     ) -> None:
+        model: Any = self._shell if self.model is None else self.model
+        if not any(isinstance(module, PackedModule) for module in model.modules()):  # a plain state unpacked them
+            return type(model).save_pretrained(
+                model, save_directory, is_main_process, max_shard_size=max_shard_size, **others
+            )
         if given := [name for name, value in others.items() if value and name != "safe_serialization"]:
             raise TypeError(f"save_pretrained: a model with packed layers does not take {', '.join(given)}")
-        model = self._shell if self.model is None else self.model
         limit = _compat.convert_file_size_to_int(max_shard_size)
         export = _Export(model)
         if not is_main_process:

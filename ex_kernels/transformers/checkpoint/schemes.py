@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from ex_kernels.quant.layout import K_MULTIPLE
-from ex_kernels.transformers.checkpoint.files import CheckpointError, Files
+from ex_kernels.transformers.checkpoint.errors import CheckpointError
+from ex_kernels.transformers.checkpoint.files import Files
 
 COMPRESSED = "compressed-tensors"
 ADDITIONS_KEY, ADDITIONS_VERSION = "ex_kernels_additions", 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,18 +106,27 @@ def is_router(model: nn.Module, name: str) -> bool:
     return leaf in _ROUTER_NAMES or any(kind.endswith(("Router", "Gate", "Gating")) for kind in kinds)
 
 
+def _obstacle(module: nn.Module, weight: Tensor, dtype: torch.dtype) -> str:
+    if type(module) is not nn.Linear:
+        return f"a {type(module).__name__} has code of its own"
+    if weight.dtype != dtype:
+        return "the model keeps them in another dtype"
+    return "their inputs are no multiple of 32" if weight.shape[1] % K_MULTIPLE else ""
+
+
 def roundable_linears(model: nn.Module) -> list[str]:
-    """The names of the plain linear layers in the text model's decoder layers, but for the routers."""
-    decoder = next(module for module in model.modules() if isinstance(module, PreTrainedModel)).get_decoder()
-    stacks = (module for module in decoder.modules() if isinstance(module, nn.ModuleList))
-    inside = {module for stack in stacks for module in stack.modules() if type(module) is nn.Linear}
-    linears = {
-        name: module for name, module in model.named_modules() if module in inside and not is_router(model, name)
-    }
-    if odd := [name for name, module in linears.items() if module.weight.shape[1] % K_MULTIPLE]:
+    """The names of the linear layers in the text model's decoder layers, but for the routers. Warns of those left."""
+    owner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    stacks = (module for module in owner.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    inside = {m for stack in stacks for m in stack.modules() if not isinstance(m, nn.Conv1d | nn.Embedding)}
+    dtype, by_obstacle = owner.dtype, defaultdict(list)
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        if module in inside and weight is not None and weight.dim() > 1 and not is_router(model, name):
+            by_obstacle[_obstacle(module, weight, dtype)].append(name)
+    roundable = by_obstacle.pop("", [])
+    for obstacle, names in by_obstacle.items():
         logger.warning(
-            "ex_kernels keeps %d layers in 16 bits, such as %s, because their inputs are no multiple of 32.",
-            len(odd),
-            odd[0],
+            "ex_kernels does not quantise %d layers, such as %s, because %s.", len(names), names[0], obstacle
         )
-    return [name for name in linears if name not in odd]
+    return roundable

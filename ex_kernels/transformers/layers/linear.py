@@ -33,7 +33,7 @@ class _WeightView(Tensor):
         view.layer = layer
         return view
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.layer.packed)
 
     @classmethod
@@ -107,6 +107,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
                 note("ex_kernels unpacks the linear layers for which a state_dict has other values, in 16 bits.")
                 weight = nn.Parameter(self.dequantize(), requires_grad=False)
                 self._buffers.clear()
+                del self.formats, self.dtype
                 self.__class__ = nn.Linear  # type: ignore[assignment]
                 self.register_parameter("weight", weight)
                 return self._load_from_state_dict(state, name, *rest)
