@@ -50,6 +50,7 @@ struct Scaling {
   const float* global = nullptr;  // [experts][matrices]
   int matrices = 0;
   Divisor matrix_rows;
+  int first_row = 0;  // in the first matrix, of a projection that begins within the weight
 };
 
 }  // namespace ex

@@ -18,7 +18,8 @@ template <typename F>
 EX_DEVICE float load_global_scale(const Projection& projection, int group, int column, bool up) {
   if constexpr (!F::kHasGlobalScales) return 1.0f;
   const Scaling& scaling = projection.scaling;
-  const int matrix = min(scaling.matrix_rows.quotient(column + (up ? projection.columns : 0)), scaling.matrices - 1);
+  const int matrix = min(scaling.matrix_rows.quotient(scaling.first_row + column + (up ? projection.columns : 0)),
+                         scaling.matrices - 1);
   return F::kGlobalFactor * scaling.global[int64_t{group} * scaling.matrices + matrix];
 }
 

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "core/numeric.cuh"
 #include "gemm/gemm.h"
 #include "ptx/arch.cuh"
@@ -18,9 +20,33 @@ __global__ void zero_unowned_rows_kernel(const GemmParams p) {
   }
 }
 
+// Of a dense product.
+GemmParams without_first_columns(GemmParams p, int count) {
+  const auto skip = [&](auto*& pointer, int64_t bytes) {
+    if (pointer)
+      pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(reinterpret_cast<uintptr_t>(pointer) +
+                                                                             count * bytes);
+  };
+  Projection& w = p.projection;
+  skip(w.weights.data, 2 * w.weights.column_stride);
+  skip(w.bias.data, 2);
+  skip(w.scaling.scales, info_of(w.format).scale_bytes);
+  skip(w.scaling.zeros, 1);
+  skip(p.out, 2);
+  w.scaling.first_row += count;
+  w.columns -= count;
+  return p;
+}
+
 }  // namespace
 
-void run_gemm(GemmParams p, const GemmPlan& plan, const Stream& stream) {
+void run_gemm(GemmParams p, GemmPlan plan, const Stream& stream) {
+  if (plan.columns) {
+    const GemmParams rest = without_first_columns(p, plan.columns);
+    p.projection.columns = std::exchange(plan.columns, 0);
+    run_gemm(p, plan, stream);
+    return run_gemm(rest, plan_gemm(problem_of(rest), stream.device), stream);
+  }
   if (!plan.claims_tiles) p.tile_counter = nullptr;
   switch (plan.kernel) {
     case GemmKernel::kGemv:

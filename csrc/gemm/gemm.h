@@ -72,7 +72,7 @@ inline int64_t partial_sum_count(const GemmParams& p, const GemmPlan& plan) {
   return plan.kernel == GemmKernel::kMma && plan.splits > 1 ? int64_t{plan.splits} * p.rows * p.out_stride : 0;
 }
 
-void run_gemm(GemmParams params, const GemmPlan& plan, const Stream& stream);
+void run_gemm(GemmParams params, GemmPlan plan, const Stream& stream);
 
 // Zeroes the output rows past the sum of the counts.
 void zero_unowned_rows(const GemmParams& params, const Stream& stream);

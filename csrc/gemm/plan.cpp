@@ -57,6 +57,7 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   constexpr int kStaticBytes = 8 << 10;
   const int warps = std::min(tuned(second ? "T_WARPS2" : "T_WARPS", gemv_max_warps(tier)),
                              (device.shared_bytes - kStaticBytes) / warp_bytes);
+  plan.line_pairs = device.prefers_line_pairs;
   const int64_t sm_items = ceil_div(items, sms);
   int64_t least = INT64_MAX;
   const int forced = tuned(second ? "T_SPLITS2" : "T_SPLITS", 0);
@@ -69,10 +70,11 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   plan.teams = std::max(plan.teams, ceil_div(4, plan.splits));  // routing takes 128 threads
   plan.blocks = std::min<int64_t>(items, sms);
   plan.shared_bytes = plan.teams * plan.splits * warp_bytes;
-  plan.early = tuned("T_EARLY", 1);
+  if (tuned("T_REGS", 0)) plan.shared_bytes = plan.teams * plan.splits * kGemvPartialBytes;
+  plan.shared_bytes = std::max(plan.shared_bytes, tuned("T_MINKB", 0) << 10);
   if (device.tier == Tier::kSm90 && !p.routed) {
     const int64_t first_rows = std::min<int64_t>(p.columns, plan.blocks * plan.teams * plan.tile_columns);
-    const int64_t budget_bits = int64_t{tuned("T_PREFETCH", 8)} << 23;
+    const int64_t budget_bits = int64_t{tuned("T_PREFETCH", 4)} << 23;
     plan.prefetch_k = std::min<int64_t>(p.size_k, budget_bits / first_rows / info_of(p.format).bits / 256 * 256);
   }
   return plan;

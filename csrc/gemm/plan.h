@@ -33,17 +33,18 @@ constexpr const char* kGemmKernelNames[] = {"gemv",         "mma",       "sm90 s
 
 struct GemmPlan {
   GemmKernel kernel;
-  int tile_rows = 0;  // at most; of columns, if the roles are flipped
-  int splits = 1;     // of K: between blocks, or between the warps of a GEMV's team
+  int tile_rows = 0;     // at most; of columns, if the roles are flipped
+  int tile_columns = 0;  // of the GEMV and the split kernel
+  int columns = 0;       // if not 0, it covers only so many, which fill whole waves; the others get a plan of their own
+  int splits = 1;        // of K: between blocks, or between the warps of a GEMV's team
   int stages = 1;
   int blocks = 0;
   int shared_bytes = 0;
   int prefetch_k = 0;  // how much of a block's first weights goes to L2 while the kernel ahead runs
-  bool early = false;
 
   // The GEMV.
-  int teams = 0;  // in a block
-  int tile_columns = 0;
+  int teams = 0;            // in a block
+  bool line_pairs = false;  // as in Device
 
   // Hopper's persistent kernel.
   int cluster = 1;            // blocks that share their rows by multicast: 1 or 2
@@ -53,7 +54,7 @@ struct GemmPlan {
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Device& device);
 
-// For up to kGemvRows rows, which each may use any of the groups. If it is not gated, their results are added.
+// For up to kGemvRows tokens, which each may use any of the groups. If it is not gated, their results are added.
 GemmPlan plan_gemv(const GemmProblem& problem, const Device& device);
 
 // What plan_gemm gives on Hopper, for a problem that is not the GEMV's.

@@ -77,7 +77,7 @@ void multiply_gate_and_up(const LayerParams& p, const Scratch& scratch, const St
     gemm.source_rows = nullptr;
   }
   run_gemm(gemm, plan_gemm(problem_of(gemm), stream.device), stream);
-  if (!scratch.escaped_rows) return;
+  if (!scratch.escaped_rows || tuned("T_NOSHRINK", 0)) return;
   shrink_rows(scratch.inner, p.slots(), p.down.size_k, scratch.escaped_rows, scratch.sorted_weights, stream);
 }
 

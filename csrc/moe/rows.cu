@@ -124,18 +124,26 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A lane looks at one row's mark, and a warp shrinks the rows that its lanes found.
-__global__ void __launch_bounds__(1024)
+// A lane looks at four rows' marks, and a warp shrinks the rows that its lanes found. The block is small enough to wait
+// beside a GEMM's.
+__global__ void __launch_bounds__(128, 16)
     shrink_rows_kernel(uint4* rows, const int count, const int chunks, const uint8_t* escaped, float* weights) {
   ptx::release_dependents();
   ptx::wait_for_inputs();
-  for (int64_t first = blockIdx.x * blockDim.x + threadIdx.x / 32 * 32; first < count;
-       first += gridDim.x * blockDim.x) {
-    const bool own = first + lane_index() < count && escaped[first + lane_index()];
-    if (own) weights[first + lane_index()] *= kShrink;
-    for (unsigned left = __ballot_sync(kAllLanes, own); left; left &= left - 1) {
-      uint4* const row = rows + (first + __ffs(left) - 1) * chunks;
-      for (int i = lane_index(); i < chunks; i += 32) row[i] = shrink(row[i]);
+  for (int first = 4 * (blockIdx.x * blockDim.x + threadIdx.x / 32 * 32); first < count;
+       first += 4 * gridDim.x * blockDim.x) {
+    bool marks[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      marks[i] = first + 32 * i + lane_index() < count && escaped[first + 32 * i + lane_index()];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (marks[i]) weights[first + 32 * i + lane_index()] *= kShrink;
+      for (unsigned left = __ballot_sync(kAllLanes, marks[i]); left; left &= left - 1) {
+        uint4* const row = rows + int64_t{first + 32 * i + __ffs(left) - 1} * chunks;
+#pragma unroll 1
+        for (int chunk = lane_index(); chunk < chunks; chunk += 32) row[chunk] = shrink(row[chunk]);
+      }
     }
   }
 }
@@ -143,9 +151,8 @@ __global__ void __launch_bounds__(1024)
 }  // namespace
 
 void shrink_rows(void* rows, int count, int width, const uint8_t* escaped, float* weights, const Stream& stream) {
-  // Few blocks, because each keeps the next GEMM off its SM while it waits.
-  const int blocks = std::min(ceil_div(count, 4096), 16);
-  launch(shrink_rows_kernel, {dim3(blocks), dim3(1024)}, stream, static_cast<uint4*>(rows), count, width / 8, escaped,
+  const int blocks = std::min(ceil_div(count, 1024), 64);
+  launch(shrink_rows_kernel, {dim3(blocks), dim3(128)}, stream, static_cast<uint4*>(rows), count, width / 8, escaped,
          weights);
 }
 

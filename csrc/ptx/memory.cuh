@@ -79,10 +79,17 @@ EX_DEVICE void prefetch_l2(const void* source) {
 }
 
 // sm80 and later: 16 bytes from global to shared memory, or zeros, without a read, if not `valid`.
+template <bool kLinePairs = false>
 EX_DEVICE void copy_async(uint32_t address, const void* source, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
-               "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
-               : "memory");
+  if constexpr (kLinePairs) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
+                 "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+                 "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
+                 : "memory");
+  }
 }
 
 // The same for 4 or 8 bytes.

@@ -17,7 +17,7 @@ struct GemvParams {
         stages(plan.stages),
         tile_columns(plan.tile_columns),
         prefetch_k(plan.prefetch_k),
-        early(plan.early),
+        line_pairs(plan.line_pairs),
         team_warps(plan.splits),
         tiles(ceil_div(projection.columns, plan.tile_columns)),
         k_steps(ceil_div(projection.size_k, gemv_step_k(projection.format))) {}
@@ -30,7 +30,9 @@ struct GemvParams {
   bool x_has_escapes = false;  // see activation/overflow.cuh
 
   int teams, stages, tile_columns, prefetch_k;
-  bool early;
+  bool line_pairs;
+  uint64_t* trace =
+      reinterpret_cast<uint64_t*>(std::getenv("T_TRACE") ? std::atoll(std::getenv("T_TRACE")) : 0);  // TUNING
   Divisor team_warps, tiles, k_steps;
 };
 

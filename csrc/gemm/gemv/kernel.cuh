@@ -17,14 +17,24 @@
 
 namespace ex {
 
+EX_DEVICE void trace(const GemvParams& p, int point) {  // TUNING
+#if EX_TRACE
+  if (!p.trace || threadIdx.x) return;
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  p.trace[((p.projection.gating ? 0 : 132) + blockIdx.x) * 8 + point] = now;
+#endif
+}
+
 // Entries gives count(), and for an entry expert(), and x_row(), out_row() and weight() of a token. A row is -1 if the
 // token has none. kRouted is false if there is no gating and no escape.
 template <typename Mma, typename F, typename Entries>
 class Gemv {
   using T = typename Mma::Element;
   using Product = GemvMma<Mma>;
-  static constexpr bool kAsync = Mma::kTier >= 80;
-  static constexpr int kStepK = 8 * F::kRunK, kChunks = F::kPairs;  // of a token, for each run
+  static constexpr bool kAsync = Mma::kTier >= 80 && EX_ASYNC;
+  static constexpr int kParts = gemv_parts(F::kFormat), kStepK = gemv_step_k(F::kFormat), kPartK = kStepK / kParts;
+  static constexpr int kChunks = F::kPairs;  // of a token, for each run
 
  public:
   // `shared` has each warp's partial results, then each warp's stages.
@@ -49,15 +59,19 @@ class Gemv {
   EX_DEVICE void run() {
 #pragma unroll 1
     for (int stage = 0; stage < queue_.stages(); ++stage) push_next();
+    trace(p_, 3);
     ptx::begin_kernel();
+    trace(p_, 4);
 #pragma unroll 1
     for (int item = first_item(), turn = 0; item < items_; item += item_stride(), turn ^= 1) {
       float4 total{};
 #pragma unroll 1
       for (int step = first_step_; step < end_step_;) step += multiply(locate(item, step), total);
+      trace(p_, 5);
       if (p_.team_warps.value > 1) total = sum_over_team(total, turn);
       if (member_ == 0) store(locate(item, 0), total);
     }
+    trace(p_, 6);
   }
 
  private:
@@ -90,29 +104,29 @@ class Gemv {
     if (cursor_steps_ == 0) {
       if (next_item_ >= items_) return queue_.push_nothing();
       const Place place = locate(next_item_, next_step_);
-      cursor_.seek(w_, rows_of(place, Product::line()), place.k + Product::part() * F::kRunK);
+      cursor_.seek(w_, rows_of(place, Product::line()), place.k + Product::run() * F::kRunK);
       cursor_steps_ = place.steps;
       next_step_ += place.steps;
       if (next_step_ == end_step_) next_item_ += item_stride(), next_step_ = first_step_;
     }
     --cursor_steps_;
-    queue_.push(w_.scaling, cursor_);
+    queue_.push(p_, cursor_);
   }
 
   // Returns how many steps it took: all, unless other tokens have escapes in the next.
   EX_DEVICE int multiply(const Place& place, float4& total) {
-    const int k = place.k + Product::part() * F::kRunK, x_row = entries_.x_row(place.entry, Product::line());
+    const int k = place.k + Product::run() * F::kRunK, x_row = entries_.x_row(place.entry, Product::line());
     const uint16_t* token = static_cast<const uint16_t*>(p_.x) + x_row * p_.x_stride + k;
     int k_left = x_row >= 0 ? w_.size_k - k : 0, step = 0;
     unsigned shrunk = 0;
     Product product;
 #pragma unroll 1
     do {
-      uint4 x[2][kChunks];
+      uint4 x[kParts][kChunks];
 #pragma unroll
-      for (int i = 0; i < 2 * kChunks; ++i) {
-        const int half = i / kChunks, j = i % kChunks;
-        x[half][j] = ptx::load_cached(token + half * kStepK / 2 + 8 * j, k_left > half * kStepK / 2);
+      for (int i = 0; i < kParts * kChunks; ++i) {
+        const int part = i / kChunks, j = i % kChunks;
+        x[part][j] = ptx::load_cached(token + part * kPartK + 8 * j, k_left > part * kPartK);
       }
       if constexpr (Entries::kRouted && kIsHalf<T>) {
         if (p_.x_has_escapes) {
@@ -124,14 +138,14 @@ class Gemv {
       const StepWeights<F> weights = queue_.pop();
       push_next();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int part = 0; part < kParts; ++part) {
         uint4 rows[2][kChunks];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          unpack_run(weights.template unpacker<T>(half, i, Product::line() % 2 * 2), weights.runs[half][i], rows[i]);
+          unpack_run(weights.template unpacker<T>(part, i, Product::line() % 2 * 2), weights.runs[part][i], rows[i]);
         }
 #pragma unroll
-        for (int j = 0; j < kChunks; ++j) product.step(rows[0][j], rows[1][j], x[half][j]);
+        for (int j = 0; j < kChunks; ++j) product.step(rows[0][j], rows[1][j], x[part][j]);
       }
       token += kStepK, k_left -= kStepK;
     } while (++step < place.steps);
@@ -140,26 +154,26 @@ class Gemv {
   }
 
   // Returns the lanes that met an escape.
-  static EX_DEVICE unsigned shrink_escaped_tokens(uint4 (&x)[2][kChunks]) {
+  static EX_DEVICE unsigned shrink_escaped_tokens(uint4 (&x)[kParts][kChunks]) {
     __half2 probe{};  // finite unless there is one, or large values
 #pragma unroll
-    for (int i = 0; i < 2 * kChunks; ++i) {
-      const uint4 chunk = x[i % 2][i / 2];
+    for (int i = 0; i < kParts * kChunks; ++i) {
+      const uint4 chunk = x[i % kParts][i / kParts];
       probe = __hfma2(bit_cast<__half2>(chunk.x), bit_cast<__half2>(chunk.y), probe);
       probe = __hfma2(bit_cast<__half2>(chunk.z), bit_cast<__half2>(chunk.w), probe);
     }
     if (__builtin_expect(!__any_sync(kAllLanes, escaped_halves(bit_cast<uint32_t>(probe))), 1)) return 0;
     probe = {};
 #pragma unroll
-    for (int i = 0; i < 2 * kChunks; ++i) {
-      const uint4 chunk = x[i % 2][i / 2];
+    for (int i = 0; i < kParts * kChunks; ++i) {
+      const uint4 chunk = x[i % kParts][i / kParts];
       for (const uint32_t pair : {chunk.x, chunk.y, chunk.z, chunk.w})
         probe = __hfma2(bit_cast<__half2>(pair), {}, probe);
     }
     const unsigned lanes = __ballot_sync(kAllLanes, escaped_halves(bit_cast<uint32_t>(probe)));
     if (lanes & Product::lanes_of(Product::line())) {
 #pragma unroll
-      for (int i = 0; i < 2 * kChunks; ++i) x[i % 2][i / 2] = shrink(x[i % 2][i / 2]);
+      for (int i = 0; i < kParts * kChunks; ++i) x[i % kParts][i / kParts] = shrink(x[i % kParts][i / kParts]);
     }
     __syncwarp();
     return lanes;

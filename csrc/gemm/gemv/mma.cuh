@@ -1,7 +1,7 @@
 // 16 weight rows times 8 tokens, from registers that were loaded as they lie in memory.
 //
 // A sum over k may take its terms in any order, so a lane passes any 8 consecutive k of rows line() and line() + 8 and
-// of token line(): whole 16-byte loads. The four lanes of a line pass different k, told apart by part().
+// of token line(): whole 16-byte loads. The four lanes of a line pass different k, told apart by run().
 #pragma once
 
 #include "tile/mma.cuh"
@@ -15,9 +15,9 @@ struct GemvMma {
   float acc[2][4] = {};  // two chains, so that one instruction need not wait for the one before
 
   static EX_DEVICE int line() { return lane_index() / 4; }
-  static EX_DEVICE int part() { return lane_index() % 4; }
+  static EX_DEVICE int run() { return lane_index() % 4; }
   static EX_DEVICE int row() { return line(); }
-  static EX_DEVICE int token() { return 2 * part(); }
+  static EX_DEVICE int token() { return 2 * run(); }
   static EX_DEVICE unsigned lanes_of(int line) { return 0xfu << 4 * line; }
 
   EX_DEVICE void step(uint4 low, uint4 high, uint4 x) {
@@ -37,15 +37,15 @@ struct GemvMma {
   }
 };
 
-// On Volta each quad pair is one part, and finish() adds the four up.
+// On Volta each quad pair is one run, and finish() adds the four up.
 template <>
 struct GemvMma<Mma<70, __half>> {
   float acc[2][8] = {};
 
   static EX_DEVICE int line() { return lane_index() % 4 + lane_index() / 16 * 4; }
-  static EX_DEVICE int part() { return lane_index() / 4 % 4; }
-  static EX_DEVICE int row() { return lane_index() % 2 + part() % 2 * 2 + lane_index() / 16 * 4; }
-  static EX_DEVICE int token() { return (lane_index() & 2) + part() / 2 * 4; }
+  static EX_DEVICE int run() { return lane_index() / 4 % 4; }
+  static EX_DEVICE int row() { return lane_index() % 2 + run() % 2 * 2 + lane_index() / 16 * 4; }
+  static EX_DEVICE int token() { return (lane_index() & 2) + run() / 2 * 4; }
   static EX_DEVICE unsigned lanes_of(int line) { return 0x1111u << (line % 4 + line / 4 * 16); }
 
   EX_DEVICE void step(uint4 low, uint4 high, uint4 x) {
@@ -58,7 +58,7 @@ struct GemvMma<Mma<70, __half>> {
   EX_DEVICE float4 finish() const { return {total(acc[0]), total(acc[0] + 1), total(acc[1]), total(acc[1] + 1)}; }
 
  private:
-  // Part q ends with the total of s[2q].
+  // Run q ends with the total of s[2q].
   static EX_DEVICE float total(const float* s) { return trade(trade(s[0], s[4], 8), trade(s[2], s[6], 8), 4); }
 
   // The lane without `bit` ends with both lanes' `first`, the one with it with both lanes' `second`.

@@ -78,18 +78,18 @@ GemmPlan dense(const GemmProblem& p, GemmKernel kernel, int rows, const Device& 
 
 GemmPlan split(const GemmProblem& p, int tile_rows, int splits, const Device& device) {
   const int stage_k = sm90_stage_k(p.format), steps = ceil_div(p.size_k, stage_k), own_steps = ceil_div(steps, splits);
-  GemmPlan plan{GemmKernel::kSm90Split, tile_rows, ceil_div(steps, own_steps)};
-  plan.blocks = ceil_div(p.rows, tile_rows) * column_tiles(p) * plan.splits;
-  const int stage_bytes = sm90_stage_bytes(p.format, kTileWeightRows, tile_rows);
-  const int room =
-      shared_bytes_of_block(tuned("T_PER_SM", split_blocks_per_sm(p.format, tile_rows)), device) - kSplitStagesOffset;
+  GemmPlan plan{GemmKernel::kSm90Split, tile_rows};
+  plan.splits = ceil_div(steps, own_steps);
+  plan.tile_columns = tuned("T_COLS", 128);
+  plan.blocks = ceil_div(p.rows, tile_rows) * ceil_div(p.columns, plan.tile_columns) * plan.splits;
+  const int stage_bytes = sm90_stage_bytes(p.format, plan.tile_columns, tile_rows),
+            per_sm = tuned("T_PER_SM", split_blocks_per_sm(p.format, tile_rows));
+  const int room = shared_bytes_of_block(per_sm, device) - kSplitStagesOffset;
   plan.stages = std::min({kMaxStages, room / stage_bytes, own_steps});
   plan.shared_bytes = kSplitStagesOffset + std::max(plan.stages * stage_bytes, tile_rows * kSplitRowFloats * 4);
-  const int64_t budget_bits = int64_t{tuned("T_PREFETCH", 8)} << 23;
-  const int64_t first_blocks = std::min(column_tiles(p) * plan.splits, 2 * device.sm_count);
-  if (plan.blocks <= 2 * device.sm_count)
-    plan.prefetch_k = budget_bits / (first_blocks * kTileWeightRows * info_of(p.format).bits);
-  plan.early = tuned("T_EARLY", 1);
+  plan.shared_bytes = std::max(plan.shared_bytes, shared_bytes_of_block(per_sm + 1, device) + 1024);
+  if (int64_t{p.columns} * p.size_k * info_of(p.format).bits <= int64_t{tuned("T_PREFETCH", 8)} << 23)
+    plan.prefetch_k = p.size_k;
   return plan;
 }
 
@@ -104,7 +104,7 @@ GemmPlan plan_dense(const GemmProblem& p, const Device& device) {
   if (p.rows <= 256) {
     int rows = 8;
     for (const int candidate : kSplitTileRows)
-      if (rows < std::min(p.rows, 128)) rows = candidate;
+      if (has_split_tile(p.format, candidate) && rows < std::min(p.rows, 128)) rows = candidate;
     const int tiles = ceil_div(p.rows, rows) * column_tiles(p);
     return split(p, rows, std::clamp(std::min(device.sm_count / tiles, p.size_k / 128), 1, kMaxSplits), device);
   }

@@ -11,10 +11,12 @@ namespace {
 template <typename T, typename F, bool kNMajor, size_t... kIndex>
 auto kernel_for(int tile_rows, std::index_sequence<kIndex...>) {
   void (*kernel)(GemmParams, SplitSchedule, Sm90Maps) = nullptr;
-  ((kernel = tile_rows == kSplitTileRows[kIndex]
-                 ? gemm_split_kernel<T, F, kNMajor, std::min(kSplitTileRows[kIndex], split_max_rows(F::kFormat))>
-                 : kernel),
-   ...);
+  const auto consider = [&](auto rows) {
+    if constexpr (has_split_tile(F::kFormat, rows())) {
+      if (rows() == tile_rows) kernel = gemm_split_kernel<T, F, kNMajor, rows()>;
+    }
+  };
+  (consider(std::integral_constant<int, kSplitTileRows[kIndex]>{}), ...);
   return kernel;
 }
 
@@ -23,13 +25,13 @@ auto kernel_for(int tile_rows, std::index_sequence<kIndex...>) {
 void split_sm90_gemm(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
   const Projection& w = p.projection;
   const Device& device = stream.device;
-  Sm90Maps maps = weight_maps(p, kTileWeightRows, /*read_once=*/true, device);
+  Sm90Maps maps = weight_maps(p, plan.tile_columns, /*read_once=*/true, device);
   maps.rows = make_tensor_map(device, p.x, {{w.size_k, 1, kPanelK}, {p.rows, p.x_stride, plan.tile_rows}});
   const int split_k = round_up(ceil_div(w.size_k, plan.splits), sm90_stage_k(w.format));
-  const SplitSchedule schedule{plan.stages, split_k, plan.prefetch_k, plan.early,
+  const SplitSchedule schedule{plan.stages, split_k, plan.prefetch_k, plan.tile_columns / 64,
                                Divisor(ceil_div(p.rows, plan.tile_rows))};
-  const LaunchShape shape{dim3(plan.blocks / plan.splits, plan.splits), dim3(kSplitThreads), plan.shared_bytes,
-                          dim3(1, plan.splits)};
+  const LaunchShape shape{dim3(plan.blocks / plan.splits, plan.splits), dim3(schedule.consumers * kWarpgroup + 32),
+                          plan.shared_bytes, dim3(1, plan.splits)};
   dispatch_half(p.dtype, [&](auto zero) {
     using T = decltype(zero);
     constexpr std::make_index_sequence<std::size(kSplitTileRows)> kEachTile;

@@ -1,7 +1,7 @@
 // Hopper's dense GEMM for products with too few tiles to fill the SMs. A block takes one tile over a part of K, and the
 // blocks of a tile form a cluster. As in kernel.cuh, the rows are wgmma's N.
 //
-// Two consumer warpgroups have 64 weight rows each, and the ninth warp is the producer. Schedule:
+// One or two consumer warpgroups have 64 weight rows each, and the last warp is the producer. Schedule:
 //   producer  brings its first weights into L2 and waits for the kernel ahead. For each stage it then waits on `empty`,
 //             and starts the TMA copies, which arrive on `full`.
 //   consumer  waits on `full`, multiplies and releases. After the last stage it meets the other at named barrier 1, and
@@ -20,25 +20,24 @@ struct SplitSchedule {
   int stages;
   int split_k;  // of each block, in whole stages
   int prefetch_k;
-  bool early;
+  int consumers;  // two for packed weights
   Divisor row_tiles;
 };
 
 template <typename T, typename F, bool kNMajor, int kTileRows>
 class SplitGemm {
-  static constexpr int kStageK = sm90_stage_k(F::kFormat), kHeadBytes = sm90_head_bytes(F::kFormat, kTileWeightRows);
-  static constexpr int kStageBytes = sm90_stage_bytes(F::kFormat, kTileWeightRows, kTileRows);
+  static constexpr int kStageK = sm90_stage_k(F::kFormat), kRowBytes = kTileRows * kStageK * 2;
   static constexpr int kBlockBytes = 64 * kLineBytes;  // of a consumer's 16-bit weights
   static constexpr bool kUsesMma = F::kPacked && kTileRows <= kShortPackedMaxRows;
 
   struct Stages {
     uint32_t shared;
-    int count;
+    int count, head_bytes;
 
     EX_DEVICE int stages() const { return count; }
     static EX_DEVICE int cluster() { return 1; }  // no stage is shared
     static EX_DEVICE int panel_bytes() { return kTileRows * kLineBytes; }
-    static EX_DEVICE int offset(int stage) { return kSplitStagesOffset + stage * kStageBytes; }
+    EX_DEVICE int offset(int stage) const { return kSplitStagesOffset + stage * (head_bytes + kRowBytes); }
     EX_DEVICE uint32_t buffer(int stage) const { return shared + offset(stage); }
     EX_DEVICE uint32_t full(int stage) const { return shared + 8 * stage; }
     EX_DEVICE uint32_t empty(int stage) const { return full(kMaxStages + stage); }
@@ -52,31 +51,34 @@ class SplitGemm {
         schedule_(schedule),
         maps_(maps),
         shared_(shared),
-        ring_{{ptx::shared_address(shared), schedule.stages}},
+        ring_{{ptx::shared_address(shared), schedule.stages,
+               F::kPacked ? PackedStage<F, 1>::kHeadBytes : consumers() * kBlockBytes}},
         first_row_(schedule.row_tiles.remainder(blockIdx.x) * kTileRows),
-        first_column_(schedule.row_tiles.quotient(blockIdx.x) * kTileWeightRows),
+        first_column_(schedule.row_tiles.quotient(blockIdx.x) * 64 * consumers()),
         first_k_(blockIdx.y * schedule.split_k),
         size_k_(min(schedule.split_k, p.projection.size_k - first_k_)) {}
 
   EX_DEVICE void run() {
-    if (schedule_.early) ptx::release_dependents();
     if (threadIdx.x == 0) {
       ptx::prefetch_tensor_map(maps_.weights);
       ptx::prefetch_tensor_map(maps_.rows);
-      ring_.init(1, kUsesMma ? 2 * kWarpgroup : 8);
+      ring_.init(1, kUsesMma ? 2 * kWarpgroup : 4 * consumers());
       ptx::fence_mbarrier_init();
     }
     __syncthreads();
-    warp_index() == 8 ? produce() : consume();
+    warp_index() == 4 * consumers() ? produce() : consume();
     gridDim.y > 1 ? ptx::cluster_sync() : __syncthreads();
     store();
     if (gridDim.y > 1) ptx::cluster_sync_relaxed();  // a block's shared memory goes with it
   }
 
  private:
+  EX_DEVICE int consumers() const { return F::kPacked ? 2 : schedule_.consumers; }
+
   EX_DEVICE void prefetch_weights(int k) const {
     if constexpr (kNMajor) {
-      for (int block = 0; block < 2; ++block) ptx::prefetch_box(maps_.weights, first_column_ + 64 * block, k, 0, 0);
+      for (int block = 0; block < consumers(); ++block)
+        ptx::prefetch_box(maps_.weights, first_column_ + 64 * block, k, 0, 0);
     } else {
       ptx::prefetch_box(maps_.weights, k / F::kPairs, first_column_, 0, 0);
       if (F::kPacked) ptx::prefetch_box(maps_.scales, first_column_, 0, k >> p_.projection.scaling.shift, 0);
@@ -84,23 +86,22 @@ class SplitGemm {
   }
 
   EX_DEVICE void copy_stage(int k) const {
-    constexpr int kRowBytes = kStageBytes - kHeadBytes;
     const uint32_t address = ring_.address(), barrier = ring_.full_barrier();
     if constexpr (F::kPacked) {
       PackedStage<F, 1>::copy(p_.projection.scaling, maps_, address, barrier, 0, first_column_, k, kRowBytes);
     } else if constexpr (kNMajor) {
-      ptx::mbarrier_arrive_expecting(barrier, kStageBytes);
-      for (int block = 0; block < 2; ++block) {
+      ptx::mbarrier_arrive_expecting(barrier, ring_.head_bytes + kRowBytes);
+      for (int block = 0; block < consumers(); ++block) {
         ptx::copy_box(address + block * kBlockBytes, maps_.weights, barrier, first_column_ + 64 * block, k, 0, 0);
       }
     } else {
-      ptx::mbarrier_arrive_expecting(barrier, kStageBytes);
+      ptx::mbarrier_arrive_expecting(barrier, ring_.head_bytes + kRowBytes);
       ptx::copy_box(address, maps_.weights, barrier, k, first_column_, 0, 0);
     }
 #pragma unroll
     for (int panel = 0; panel < kStageK / kPanelK; ++panel) {
-      ptx::copy_box(address + kHeadBytes + panel * Stages::panel_bytes(), maps_.rows, barrier, k + panel * kPanelK,
-                    first_row_);
+      ptx::copy_box(address + ring_.head_bytes + panel * Stages::panel_bytes(), maps_.rows, barrier,
+                    k + panel * kPanelK, first_row_);
     }
   }
 
@@ -128,7 +129,7 @@ class SplitGemm {
       ring_.wait_until_full();
       const uint64_t weights =
           ptx::wgmma_descriptor(ring_.address() + consumer * kBlockBytes, kNMajor ? kBlockBytes : 16);
-      const uint64_t rows = ptx::wgmma_descriptor(ring_.address() + kHeadBytes);
+      const uint64_t rows = ptx::wgmma_descriptor(ring_.address() + ring_.head_bytes);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kPanelK / 16; ++step) {
@@ -165,7 +166,7 @@ class SplitGemm {
       multiply_plain(acc, consumer);
     }
     ptx::pin_accumulators<kTileRows / 2>(acc[0]);
-    ptx::barrier_sync(1, 2 * kWarpgroup);
+    ptx::barrier_sync(1, consumers() * kWarpgroup);
     float* const own = staged() + lane_index() % 4 * 2 * kSplitRowFloats + own_column;
 #pragma unroll
     for (int i = 0; i < kTileRows / 2; ++i) {
@@ -176,20 +177,21 @@ class SplitGemm {
 
   EX_DEVICE float* staged() const { return reinterpret_cast<float*>(shared_ + kSplitStagesOffset); }
 
-  // A warp takes whole rows, and adds the splits in a fixed order.
+  // A thread takes four columns of some rows, and adds the splits in a fixed order.
   template <int kMostSplits, int kBatch>
   EX_DEVICE void store_rows() const {
-    const int rows = min(kTileRows, p_.rows - first_row_), column = first_column_ + 4 * lane_index();
-    const int stride = gridDim.y * (kSplitThreads / 32);
-    if (column >= p_.out_stride) return;
+    const int row_shift = 3 + consumers(), in_tile = 4 * (threadIdx.x & ((1 << row_shift) - 1));
+    const int rows = min(kTileRows, p_.rows - first_row_), column = first_column_ + in_tile;
+    const int stride = gridDim.y * (blockDim.x >> row_shift);
+    if (column >= round_up(p_.projection.columns, 8)) return;
 #pragma unroll 1
-    for (int first = threadIdx.x / 32 * gridDim.y + blockIdx.y; first < rows; first += kBatch * stride) {
+    for (int first = (threadIdx.x >> row_shift) * gridDim.y + blockIdx.y; first < rows; first += kBatch * stride) {
       float4 parts[kBatch][kMostSplits] = {};
 #pragma unroll
       for (int i = 0; i < kBatch * kMostSplits; ++i) {
         const int row = first + i / kMostSplits * stride, split = i % kMostSplits;
         if (row >= rows || split >= gridDim.y) continue;
-        float* const local = staged() + row * kSplitRowFloats + 4 * lane_index();
+        float* const local = staged() + row * kSplitRowFloats + in_tile;
         parts[i / kMostSplits][split] = kMostSplits == 1 ? *reinterpret_cast<float4*>(local)
                                                          : ptx::load_from_block(ptx::shared_address(local), split);
       }
@@ -210,7 +212,10 @@ class SplitGemm {
   }
 
   EX_DEVICE void store() const {
-    gridDim.y == 1 ? store_rows<1, 4>() : gridDim.y <= 4 ? store_rows<4, 4>() : store_rows<kMaxSplits, 2>();
+    gridDim.y == 1   ? store_rows<1, 8>()
+    : gridDim.y == 2 ? store_rows<2, 8>()
+    : gridDim.y <= 4 ? store_rows<4, 4>()
+                     : store_rows<kMaxSplits, 2>();
   }
 
   const GemmParams& p_;

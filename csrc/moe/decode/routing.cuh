@@ -6,41 +6,47 @@
 
 namespace ex {
 
-// Lives in shared memory. An entry is one expert that some token uses.
+// Lives in shared memory. An entry is one expert that some token uses. Both steps are by the whole block, which has at
+// least kMaxDecodeSlots threads.
 struct DecodeRouting {
   int entries;
-  int16_t expert[kMaxDecodeSlots];
+  int expert[kMaxDecodeSlots];
   alignas(8) int8_t slot[kMaxDecodeSlots][kMaxDecodeTokens];  // the token's first slot with this expert, or -1
   float weight[kMaxDecodeSlots][kMaxDecodeTokens];            // summed over its slots with this expert
 
-  // By the whole block, which has at least kMaxDecodeSlots threads.
+  // Reads no global memory.
+  EX_DEVICE void clear() {
+    static_assert(kMaxExperts / 32 == kMaxDecodeSlots);
+    if (threadIdx.x < kMaxDecodeSlots) *reinterpret_cast<int2*>(slot[threadIdx.x]) = {-1, -1}, used_[threadIdx.x] = 0;
+    __syncthreads();
+  }
+
   EX_DEVICE void build(const LayerRouting& p) {
-    const int own = threadIdx.x;
-    if (own < kMaxDecodeSlots) *reinterpret_cast<int2*>(slot[own]) = {-1, -1};
-    read_slots(p);
+    const bool distinct = !p.ids && p.tokens == 1;  // so each choice is an entry
+    read_slots(p, [&](int own, int id, float share) {
+      if (distinct) {
+        expert[own] = id, slot[own][0] = own, weight[own][0] = share;
+        if (own == 0) entries = p.topk;
+      } else {
+        slot_id_[own] = id, slot_weight_[own] = share;
+        if (id >= 0) atomicOr(used_ + id / 32, 1u << id % 32);
+      }
+    });
     __syncthreads();
-
-    const int id = own < p.slots() ? slot_id_[own] : -1;
-    int leader = own;
-    if (id >= 0) {
-#pragma unroll 8
-      for (int other = 0; other < p.slots(); ++other) leader = slot_id_[other] == id ? min(leader, other) : leader;
-    }
-    const unsigned leaders = __ballot_sync(kAllLanes, id >= 0 && leader == own);
-    if (own < kMaxDecodeSlots && lane_index() == 0) leaders_[own / 32] = leaders;
-    __syncthreads();
-
-    if (own == 0) entries = leaders_before(kMaxDecodeSlots);
-    if (id >= 0) enter(p, own, id, leaders_before(leader), leader == own);
+    if (distinct) return;
+    const int own = threadIdx.x, id = own < p.slots() ? slot_id_[own] : -1;
+    if (own == blockDim.x - 1) entries = used_below(p.experts);
+    if (id >= 0) enter(p, own, id);
     __syncthreads();
   }
 
  private:
-  EX_DEVICE void read_slots(const LayerRouting& p) {
+  // Calls body(slot, id, weight) once for each slot.
+  template <typename Body>
+  static EX_DEVICE void read_slots(const LayerRouting& p, Body body) {
     if (p.ids) {
-      if (threadIdx.x >= p.slots()) return;
-      slot_id_[threadIdx.x] = p.ids.in_range(threadIdx.x, p.experts);
-      slot_weight_[threadIdx.x] = load_float(p.weights, threadIdx.x);
+      if (threadIdx.x < p.slots())
+        body(threadIdx.x, p.ids.in_range(threadIdx.x, p.experts), load_float(p.weights, threadIdx.x));
       return;
     }
     for (int token = warp_index(); token < p.tokens; token += blockDim.x / 32) {
@@ -51,42 +57,46 @@ struct DecodeRouting {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int rank = lane_index() + 32 * half;
-        if (rank >= p.topk) break;
-        slot_id_[token * p.topk + rank] = choices.ids[half];
-        slot_weight_[token * p.topk + rank] = choices.weights[half];
+        if (rank < p.topk) body(token * p.topk + rank, choices.ids[half], choices.weights[half]);
       }
     }
   }
 
-  EX_DEVICE int leaders_before(int end) const {
+  EX_DEVICE int used_below(int id) const {
     int count = 0;
-#pragma unroll
-    for (int word = 0; word < kMaxDecodeSlots / 32; ++word) {
-      const int bits = min(max(end - 32 * word, 0), 32);
-      count += __popc(leaders_[word] & static_cast<unsigned>((uint64_t{1} << bits) - 1));
+#pragma unroll 1
+    for (int first = 0; first < id; first += 128) {
+      const uint4 bits = *reinterpret_cast<const uint4*>(used_ + first / 32);
+      const auto below = [&](uint32_t word, int i) {
+        return __popc(word & __funnelshift_lc(~0u, 0, max(id - first - 32 * i, 0)));
+      };
+      count += below(bits.x, 0) + below(bits.y, 1) + below(bits.z, 2) + below(bits.w, 3);
     }
     return count;
   }
 
-  EX_DEVICE void enter(const LayerRouting& p, int own, int id, int entry, bool leads) {
-    if (leads) expert[entry] = id;
-    const int token = own / p.topk;
-    float total = 0.0f;
-    bool first = true;
-#pragma unroll 8
-    for (int other = token * p.topk; other < (token + 1) * p.topk; ++other) {
-      const bool same = slot_id_[other] == id;
-      total += same ? slot_weight_[other] : 0.0f;
-      first = first && !(same && other < own);
+  EX_DEVICE void enter(const LayerRouting& p, int own, int id) {
+    const int entry = used_below(id), token = __float2int_rz(__fdividef(own + 0.5f, p.topk));
+    float total = slot_weight_[own];
+    if (p.ids) {  // a token may name one expert twice
+      total = 0.0f;
+      bool first = true;
+#pragma unroll 4
+      for (int other = token * p.topk; other < (token + 1) * p.topk; ++other) {
+        const bool same = slot_id_[other] == id;
+        total += same ? slot_weight_[other] : 0.0f;
+        first = first && !(same && other < own);
+      }
+      if (!first) return;
     }
-    if (!first) return;
+    atomicExch(&expert[entry], id);  // several tokens may write the same
     slot[entry][token] = own;
     weight[entry][token] = total;
   }
 
   int slot_id_[kMaxDecodeSlots];
   float slot_weight_[kMaxDecodeSlots];
-  unsigned leaders_[kMaxDecodeSlots / 32];
+  alignas(16) uint32_t used_[kMaxExperts / 32];  // a bit for each expert
 };
 
 }  // namespace ex

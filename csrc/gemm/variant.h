@@ -1,0 +1,2 @@
+#define EX_ASYNC 1
+#define EX_TRACE 0
