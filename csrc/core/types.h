@@ -38,6 +38,11 @@ struct IndexView {
     return wide ? static_cast<const int64_t*>(data)[i * stride] : static_cast<const int32_t*>(data)[i * stride];
   }
 
+  // The low (0) or high (1) half of entry i.
+  EX_HOST_DEVICE int word(int64_t i, int half) const {
+    return static_cast<const int32_t*>(data)[i * stride * (wide ? 2 : 1) + half];
+  }
+
   // Entry i if it lies in [0, limit), else -1. Compares before it narrows, so 2^32 does not pass for 0.
   EX_HOST_DEVICE int in_range(int64_t i, int64_t limit) const {
     const int64_t value = (*this)[i];

@@ -33,6 +33,17 @@ EX_DEVICE int target_row(const GemmParams& p, const GemmTile& tile, int row) {
   return p.target_rows ? p.target_rows.in_range(tile.first_row + row, p.rows) : tile.first_row + row;
 }
 
+// The same in two halves, for a main loop to hide the load between them.
+EX_DEVICE int load_target(const GemmParams& p, const GemmTile& tile, int row) {
+  if (row >= tile.rows) return -1;
+  return p.target_rows ? p.target_rows.word(tile.first_row + row, 0) : tile.first_row + row;
+}
+
+EX_DEVICE int checked_target(const GemmParams& p, const GemmTile& tile, int row, int loaded) {
+  if (static_cast<unsigned>(loaded) >= p.rows) return -1;
+  return p.target_rows.wide && p.target_rows.word(tile.first_row + row, 1) ? -1 : loaded;
+}
+
 EX_DEVICE float row_scale(const GemmParams& p, const GemmTile& tile, int row) {
   return p.row_scales && row < tile.rows ? p.row_scales[tile.first_row + row] : 1.0f;
 }

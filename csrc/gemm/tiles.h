@@ -14,7 +14,7 @@ constexpr int kGemvPartialBytes = 2 * 32 * 16;  // of a warp
 
 constexpr int gemv_parts(Format format) { return format == Format::kPlain ? 4 : 2; }
 constexpr int gemv_step_k(Format format) { return gemv_parts(format) * 512 / info_of(format).bits; }
-constexpr int gemv_max_warps(int tier) { return tier >= 80 ? 20 : 16; }
+constexpr int gemv_max_warps(int tier) { return 16; }
 constexpr int gemv_scale_bytes(Format format) { return round_up(2 * info_of(format).scale_bytes, 4); }  // of two rows
 constexpr int gemv_stage_bytes(Format format) {
   return 32 * gemv_parts(format) * (32 + gemv_scale_bytes(format) + (info_of(format).default_zero ? 4 : 0));
@@ -47,7 +47,7 @@ constexpr int kMmaStageBytes = (Tile::kTileRows + kTileWeightRows) * Tile::kTile
 constexpr int kPanelK = 64, kLineBytes = 128;
 constexpr int kCodeRowBytes = 64;  // of packed weights
 constexpr int kMaxStages = 12;
-constexpr int kPlainMaxRows = 192, kWideRows = 256, kPackedMaxRows = 144, kShortPackedMaxRows = 32;
+constexpr int kPlainMaxRows = 192, kWideRows = 256, kPackedMaxRows = 144, kShortPackedMaxRows = 40;
 constexpr int kEpilogueRows = 16, kEpilogueBytes = kEpilogueRows * kTileWeightRows * 2;
 constexpr int kEpilogueOffset = 4096, kStagesOffset = kEpilogueOffset + 4 * kEpilogueBytes;
 

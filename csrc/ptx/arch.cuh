@@ -43,6 +43,13 @@ EX_DEVICE void begin_kernel() {
   release_dependents();
 }
 
+// threadIdx.x, read anew. What a loop works out from it is then not hoisted, and takes no registers between its uses.
+EX_DEVICE unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Named barriers; 0 is the one of __syncthreads.
 EX_DEVICE void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

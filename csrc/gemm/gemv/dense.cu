@@ -39,7 +39,7 @@ EX_DEVICE void prefetch_first_items(const GemvParams& p) {
 }
 
 template <typename Mma, typename F>
-__global__ void __launch_bounds__(32 * gemv_max_warps(EX_ASYNC ? Mma::kTier : 70), 1)
+__global__ void __launch_bounds__(32 * EX_WARPS, 1)
     gemv_kernel(const __grid_constant__ GemvParams p, const DenseEntry entry) {
   if constexpr (builds_tier(Mma::kTier)) {
     extern __shared__ __align__(16) uint8_t gemv_shared[];

@@ -31,6 +31,7 @@ struct GemvParams {
 
   int teams, stages, tile_columns, prefetch_k;
   bool line_pairs;
+  int dry = tuned("T_DRY", 0);  // TUNING
   uint64_t* trace =
       reinterpret_cast<uint64_t*>(std::getenv("T_TRACE") ? std::atoll(std::getenv("T_TRACE")) : 0);  // TUNING
   Divisor team_warps, tiles, k_steps;

@@ -17,7 +17,7 @@ class Sm90Epilogue {
     if constexpr (!kIsFlipped<Form>) {
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
-        own_targets_[i] = target_row(p, tile, thread() + i * kWarpgroup);
+        own_targets_[i] = load_target(p, tile, thread() + i * kWarpgroup);
         own_scales_[i] = row_scale(p, tile, thread() + i * kWarpgroup);
       }
     }
@@ -34,15 +34,15 @@ class Sm90Epilogue {
   }
 
  private:
-  static constexpr int kOwnRows = ceil_div(Form::kMaxRows, kWarpgroup);
+  static constexpr int kTableRows = round_up(Form::kMaxRows, kEpilogueRows), kOwnRows = ceil_div(kTableRows, kWarpgroup);
 
-  static EX_DEVICE int thread() { return threadIdx.x % kWarpgroup; }
+  static EX_DEVICE int thread() { return (kIsShort<Form> ? ptx::fresh_thread_index() : threadIdx.x) % kWarpgroup; }
   EX_DEVICE void sync() const { ptx::barrier_sync(1 + consumer_, kWarpgroup); }
 
   EX_DEVICE float* scales() const {
-    return reinterpret_cast<float*>(shared_ + Sm90Schedule::kTablesOffset) + consumer_ * 2 * Form::kMaxRows;
+    return reinterpret_cast<float*>(shared_ + Sm90Schedule::kTablesOffset) + consumer_ * 2 * kTableRows;
   }
-  EX_DEVICE int* targets() const { return reinterpret_cast<int*>(scales()) + Form::kMaxRows; }
+  EX_DEVICE int* targets() const { return reinterpret_cast<int*>(scales()) + kTableRows; }
   EX_DEVICE uint32_t buffers() const {
     return ptx::shared_address(shared_) + kEpilogueOffset + 2 * consumer_ * kEpilogueBytes;
   }
@@ -52,8 +52,8 @@ class Sm90Epilogue {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       const int row = thread() + i * kWarpgroup;
-      if (row >= Form::kMaxRows) break;
-      targets()[row] = own_targets_[i];
+      if (row >= kTableRows) break;
+      targets()[row] = checked_target(p_, tile_, row, own_targets_[i]);
       scales()[row] = own_scales_[i];
     }
     sync();
@@ -61,7 +61,7 @@ class Sm90Epilogue {
 
   EX_DEVICE void scale_and_add_bias(WgmmaAccumulators<Form>& acc) const {
     const bool gated = static_cast<bool>(p_.projection.gating);
-    const int first = tile_.column_tile * tile_columns(p_.projection) + thread() / 32 * 16 + lane_index() / 4;
+    const int first = tile_.column_tile * tile_columns(p_.projection) + thread() / 32 * 16 + thread() % 32 / 4;
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int block = part / 2, half = part % 2, column = first + 8 * half + (gated ? 0 : 64 * block);
@@ -79,7 +79,7 @@ class Sm90Epilogue {
   template <bool kGated>
   EX_DEVICE void store_transposed(WgmmaAccumulators<Form>& acc) const {
     constexpr int kBlocks = kGated ? 1 : 2, kRowChunks = 8 * kBlocks;
-    const int lane = lane_index(), own_row = thread() / kRowChunks, own_chunk = thread() % kRowChunks;
+    const int lane = thread() % 32, own_row = thread() / kRowChunks, own_chunk = thread() % kRowChunks;
     const SharedTile<64 * kBlocks> staging{buffers()};
     const uint32_t write = staging.chunk(lane % 8 + lane / 16 * 8, thread() / 32 * 2 + lane / 8 % 2);
     const uint32_t read = staging.chunk(own_row, own_chunk);

@@ -8,7 +8,8 @@
 //             `full`. Gathered rows come by cp.async from all 128 threads, which each arrive on `full` too.
 //   consumer  waits on `full`, starts the stage's wgmmas, and releases the stage once they have ended.
 // And for each tile:
-//   producer  posts the next tile's index, for which the consumers wait on `posted` (queue.cuh).
+//   producer  posts the next tile's index, for which the consumers wait on `posted` (queue.cuh). With packed
+//             weights it sends them the tile itself, in its first stage.
 //   consumer  waits on its `turn` before its main loop and arrives on the other's after it, if they take turns.
 //             Its epilogue goes through its own buffers, behind named barrier 1 or 2.
 #pragma once
@@ -65,6 +66,16 @@ struct Sm90Consumer {
   }
 
   EX_DEVICE void run() {
+    GemmTile tile;
+    if constexpr (kIsPacked<Form>) {
+      ptx::begin_kernel();
+      while (receive_tile(ring, tile)) compute_tile(tile, 0);
+    } else {
+      take_turns(tile);
+    }
+  }
+
+  EX_DEVICE void take_turns(GemmTile& tile) {
     const TileQueue<Form> queue{p, ring};
     const int steps = ceil_div(p.projection.size_k, kPanelK);
     int position = 0;
@@ -72,14 +83,13 @@ struct Sm90Consumer {
       ++position;
       ring.skip(steps);
     };
-    if (kTakesTurns && consumer == 1) pass_turn();
+    if (consumer == 1) pass_turn();
     ptx::begin_kernel();
     TileWalk walk;
-    GemmTile tile;
     for (uint32_t parity = 1 - consumer; queue.find(walk, position, tile); parity ^= 1) {
       compute_tile(tile, parity);
       ++position;
-      if (kTakesTurns) pass_turn();
+      pass_turn();
     }
   }
 };
@@ -99,10 +109,10 @@ __global__ void __launch_bounds__(3 * kWarpgroup, kIsShort<Form> ? 2 : 1)
   schedule.cluster > 1 ? ptx::cluster_sync_relaxed() : __syncthreads();
   const int warpgroup = warp_index() / 4;
   if (warpgroup == 0) {
-    ptx::shrink_registers<kIsShort<Form> || kIsWide<Form> ? 40 : 56>();
+    ptx::shrink_registers<kIsShort<Form> ? 32 : kIsWide<Form> ? 40 : 56>();
     Sm90Producer<Form>{p, maps, ring}.run();
   } else {
-    ptx::grow_registers<kIsShort<Form> ? 96 : kIsWide<Form> ? 232 : 224>();
+    ptx::grow_registers<kIsShort<Form> ? 104 : kIsWide<Form> ? 232 : 224>();
     if constexpr (kIsWide<Form>) {
       WideConsumer<T, Form>(p, ring, warpgroup - 1).run();
     } else {

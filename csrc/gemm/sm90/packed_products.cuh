@@ -42,7 +42,8 @@ class StagedCodes {
   using Fragments = uint32_t[kBlocks][2][4];                // by block and step of 16 k
 
   EX_DEVICE StagedCodes(int first_row, int block_rows) : block_rows_(block_rows) {
-    const int lane = lane_index(), warp_row = first_row + threadIdx.x / 32 % 4 * 16;
+    const unsigned thread = ptx::fresh_thread_index();
+    const int lane = thread % 32, warp_row = first_row + thread / 32 % 4 * 16;
     own_codes_ = kBlocks == 2 ? SharedTile<32>{0}.chunk(warp_row + lane / 16 * block_rows + lane % 16, 0)
                               : SharedTile<32>{0}.chunk(warp_row + lane % 16, lane / 16 % kRuns);
     own_row_ = warp_row + lane / 4;
@@ -151,16 +152,19 @@ struct PackedProducts {
 
   template <int kTileRows, bool kOneScale, typename Accumulators>
   EX_DEVICE void mma_loop(Accumulators& acc) {
-    const uint32_t own_chunk = SharedTile<kPanelK>{0}.chunk(lane_index() % 8, lane_index() / 8);
+    constexpr int kUnrolled = Codes::kSlices / (kBlocks * kTileRows > 32 ? 2 : 1);  // more would spill
+    const unsigned lane = ptx::fresh_thread_index() % 32;
+    const uint32_t own_chunk = SharedTile<kPanelK>{0}.chunk(lane % 8, lane / 8);
 #pragma unroll 1
     for (int k = 0; k < size_k; k += Stage::kStageK) {
       ring.wait_until_full();
-#pragma unroll
+      if (kOneScale) codes.load_scales(scaling, shared + ring.offset(ring.stage), 0);
+#pragma unroll kUnrolled
       for (int slice = 0; slice < Codes::kSlices; ++slice) {
         typename Codes::Words words;
         typename Codes::Fragments a;
         codes.load_codes(ring.address(), slice, words);
-        if (slice == 0 || !kOneScale) codes.load_scales(scaling, shared + ring.offset(ring.stage), slice);
+        if (!kOneScale) codes.load_scales(scaling, shared + ring.offset(ring.stage), slice);
         codes.unpack(words, a);
 #pragma unroll
         for (int row = 0; row < kTileRows; row += 8) {

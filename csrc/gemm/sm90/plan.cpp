@@ -39,11 +39,11 @@ int mean_row_tiles(const GemmProblem& p) { return ceil_div(mean_rows(p), kPlainM
 GemmPlan plan_routed(const GemmProblem& p, const Device& device) {
   const bool packed = p.format != Format::kPlain;
   const int mean = mean_rows(p), columns = block_column_tiles(p);
-  if (packed && mean <= tuned("T_SHORT_MEAN", 22)) {  // beyond that, more than a few groups would not fit a short tile
+  if (packed && mean <= tuned("T_SHORT_MEAN", 34)) {  // beyond that, more than a few groups would not fit a short tile
     // Two blocks might share an SM while another idles.
     const bool few_tiles = int64_t{std::min(p.groups, p.rows)} * columns <= device.sm_count;
-    return persistent(p, GemmKernel::kSm90ShortPacked, mean <= 6 ? 16 : kShortPackedMaxRows, 1, 16, device,
-                      few_tiles ? 1 : 2);
+    const int rows = mean <= 6 ? 16 : mean <= tuned("T_MID", 20) ? 32 : kShortPackedMaxRows;
+    return persistent(p, GemmKernel::kSm90ShortPacked, rows, 1, rows % 16 ? rows : 16, device, few_tiles ? 1 : 2);
   }
   const int rows =
       std::min<int64_t>(packed ? kPackedMaxRows : kPlainMaxRows, round_up(int64_t{mean} * (packed ? 2 : 4), 32));

@@ -29,6 +29,7 @@ struct Sm90Producer {
     const uint32_t barrier = to.full_barrier(), address = to.address();
     const int column = tile.column_tile * tile_columns(p.projection);
     if constexpr (kIsPacked<Form>) {
+      if (k == 0) send_tile(to, tile);
       PackedStage<typename Form::Policy, 2>::copy(p.projection.scaling, maps, address, barrier, tile.group, 2 * column,
                                                   k, row_bytes);
     } else {
@@ -83,7 +84,7 @@ struct Sm90Producer {
   // By the whole warpgroup, because TMA cannot gather. Each copy has its own address registers: sharing them
   // makes every copy wait for the one before.
   EX_DEVICE void gather_tile(const GemmTile& tile) {
-    constexpr int kRowsPerPass = kWarpgroup / 8, kPasses = Form::kMaxRows / kRowsPerPass;
+    constexpr int kRowsPerPass = kWarpgroup / 8, kPasses = ceil_div(Form::kMaxRows, kRowsPerPass);
     const int first = threadIdx.x / 8, column = threadIdx.x % 8 * 8, rows = tile.rows - first;
     const uint16_t* sources[kPasses];
 #pragma unroll
@@ -114,6 +115,15 @@ struct Sm90Producer {
     }
   }
 
+  EX_DEVICE void send_end(bool gathers) const {
+    ring.wait_until_empty();
+    if (warp_index() == 0 && ptx::elect_lane()) {
+      send_tile(ring, {});
+      ptx::mbarrier_arrive(ring.full_barrier());
+    }
+    if (gathers) ptx::mbarrier_arrive(ring.full_barrier());
+  }
+
   EX_DEVICE void run() {
     const bool gathers = !kIsFlipped<Form> && p.source_rows;
     if (!gathers && warp_index() != 0) return;
@@ -130,6 +140,7 @@ struct Sm90Producer {
     }
     // The other consumer needs an end too. Without any claim, this posts an index above the first tile's.
     if (Form::kSharing == Sharing::kTurns) queue().post(position, claimed);
+    if (kIsPacked<Form>) send_end(gathers);
     if (gathers) ptx::wait_for_all_copies();
     if (ring.schedule.cluster == 1) return;
     // The other block arrives at this one's barriers, which must outlive that.

@@ -8,7 +8,7 @@ namespace ex {
 
 // Two blocks of 64 weight rows (gate and up, if gated), by the tile's rows.
 template <typename Form>
-using WgmmaAccumulators = float[2][Form::kMaxRows / 2];
+using WgmmaAccumulators = float[2][round_up(Form::kMaxRows, kEpilogueRows) / 2];
 
 // Starts the products of the ring's stage, for kBlocks blocks of weight rows.
 template <typename T, typename Form, int kTileRows, int kBlocks, typename Accumulators>

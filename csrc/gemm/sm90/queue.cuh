@@ -49,4 +49,17 @@ struct TileQueue {
   }
 };
 
+// Packed weights leave a consumer neither the time nor the registers to find its tiles, so each comes with its first
+// stage. By the thread that then arrives on that stage's barrier.
+EX_DEVICE void send_tile(const GemmRing& ring, const GemmTile& tile) {
+  ptx::store_shared(ring.tile(ring.stage), bit_cast<uint4>(tile));
+}
+
+// False for the tile without rows that ends the queue.
+EX_DEVICE bool receive_tile(const GemmRing& ring, GemmTile& tile) {
+  ring.wait_until_full();
+  tile = bit_cast<GemmTile>(ptx::load_shared(ring.tile(ring.stage)));
+  return tile.rows > 0;
+}
+
 }  // namespace ex

@@ -81,9 +81,12 @@ struct Sm90Schedule {
   int stage_bytes;
   int stages;
 
-  // In this order: the barriers, the queue of tiles, each consumer's row table, its two epilogue buffers, the stages.
+  // In this order: the barriers, the queue of tiles, each stage's tile, each consumer's row table, its two epilogue
+  // buffers, the stages.
   static constexpr int kQueueOffset = (2 * kMaxStages + 2 + kQueueEntries) * 8;
-  static constexpr int kTablesOffset = kQueueOffset + kQueueEntries * 4;
+  static constexpr int kTilesOffset = kQueueOffset + kQueueEntries * 4;
+  static constexpr int kTablesOffset = kTilesOffset + kMaxStages * sizeof(GemmTile);
+  static_assert(kTilesOffset % 16 == 0 && sizeof(GemmTile) == 16);
   static_assert(kTablesOffset + 2 * PlainForm::kMaxRows * 8 <= kEpilogueOffset, "a target and a scale for each row");
 
   EX_DEVICE int rank() const { return blockIdx.x & (cluster - 1); }
@@ -106,6 +109,7 @@ struct GemmStages {
   EX_DEVICE uint32_t turn(int consumer) const { return full(2 * kMaxStages + consumer); }
   EX_DEVICE uint32_t posted(int entry) const { return turn(2 + entry); }
   EX_DEVICE uint32_t queued(int entry) const { return shared + Sm90Schedule::kQueueOffset + 4 * entry; }
+  EX_DEVICE uint32_t tile(int stage) const { return shared + Sm90Schedule::kTilesOffset + 16 * stage; }
 };
 
 using GemmRing = StageRing<GemmStages>;

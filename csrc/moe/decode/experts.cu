@@ -28,18 +28,22 @@ struct RoutedEntries {
 };
 
 template <typename Mma, typename F>
-__global__ void __launch_bounds__(32 * gemv_max_warps(EX_ASYNC ? Mma::kTier : 70), 1)
+__global__ void __launch_bounds__(32 * EX_WARPS, 1)
     decode_experts_kernel(const __grid_constant__ GemvParams p, const __grid_constant__ LayerRouting layer) {
   if constexpr (builds_tier(Mma::kTier)) {
     extern __shared__ __align__(16) uint8_t gemv_shared[];
     __shared__ DecodeRouting routing;
     const bool gated = static_cast<bool>(p.projection.gating);
     trace(p, 0);
-    routing.clear();
-    // Behind the gated product only x is not ready yet: that kernel waited before it let this one start.
-    if (gated) ptx::begin_kernel();
-    trace(p, 1);
-    routing.build(layer);
+#pragma unroll 1
+    for (int pass = gated && p.dry ? 0 : 1; pass < 2; ++pass) {
+      __syncthreads();
+      routing.clear();
+      // Behind the gated product only x is not ready yet: that kernel waited before it let this one start.
+      if (gated && pass) ptx::begin_kernel();
+      trace(p, 1);
+      routing.build(layer);
+    }
     trace(p, 2);
     const RoutedEntries entries{routing, layer.tokens, gated};
     Gemv<Mma, F, RoutedEntries>(p, entries, gemv_shared).run();
