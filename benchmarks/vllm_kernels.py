@@ -1,6 +1,6 @@
 """vLLM's kernels as peers, taken from its unpacked wheel without importing vLLM or its dependencies.
 
-Each layer launches the kernels that vLLM 0.22 launches, with the arguments that it passes them.
+Each layer launches the kernels that vLLM 0.26 launches, with the arguments that it passes them.
 """
 
 import __future__
@@ -27,14 +27,17 @@ from vllm_packed import (
 )
 
 from ex_kernels.bench.attention import BLOCK_SIZE, Attention
-from ex_kernels.bench.case import Peers, Unsuitable, over
+from ex_kernels.bench.case import Peers, over
 from ex_kernels.bench.dense import Linear, Norm
 from ex_kernels.bench.inputs import cold_copies
 from ex_kernels.bench.torch_moe import Batch
 
-VERSION = "0.22.0"
-LIBRARIES = ("vllm/_moe_C.abi3.so", "vllm/_C_stable_libtorch.abi3.so", "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so")
-DENSE_LIBRARY = "vllm/_C.abi3.so"  # loaded only for the rows that need it
+VERSION = "0.26.0"
+LIBRARIES = (
+    "vllm/_moe_C_stable_libtorch.abi3.so",
+    "vllm/_C_stable_libtorch.abi3.so",
+    "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so",
+)
 MOE_SOURCE = "vllm/model_executor/layers/fused_moe/fused_moe.py"
 MOE_FUNCTIONS = ("fused_moe_kernel", "write_zeros_to_output", "invoke_fused_moe_triton_kernel", "get_default_config")
 TUNED_CARDS = {"H100": "NVIDIA_H100_80GB_HBM3", "H200": "NVIDIA_H200"}
@@ -203,10 +206,6 @@ class Vllm:
 
     def linear_int4(self, sets: Sequence[Linear]) -> Peers:
         """Like `marlin`, on random weights of their own."""
-        try:
-            torch.ops.load_library(str(self._root / DENSE_LIBRARY))
-        except OSError:
-            raise Unsuitable(f"{DENSE_LIBRARY} is missing or does not load") from None
         pairs, locks = [(x, marlin_weight(weight, "int4")) for x, weight, _ in sets], marlin_locks(sets[0].x)
         return {
             "Marlin": [partial(marlin_linear, x, weight, locks) for x, weight in pairs],

@@ -16,7 +16,7 @@ from ex_kernels.bench.report import OURS, Report, Row
 from support.stopwatch import time_on_the_cpu
 
 FOLDER = Path(__file__).resolve().parents[2] / "benchmarks"
-SETUP = {"MoE dtype": "bfloat16", "vLLM": "0.22.0"}
+SETUP = {"MoE dtype": "bfloat16", "vLLM": "0.26.0"}
 SVG = "{http://www.w3.org/2000/svg}"
 
 
@@ -75,7 +75,7 @@ def test_the_race_says_what_it_lacks(scripts, tmp_path, monkeypatch, capsys):
         return capsys.readouterr().err
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "has no vllm/_moe_C.abi3.so, but needs the unpacked wheel" in refusal()
+    assert "has no vllm/_moe_C_stable_libtorch.abi3.so, but needs the unpacked wheel" in refusal()
     for name in (*scripts.vllm_kernels.LIBRARIES, scripts.vllm_kernels.MOE_SOURCE):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
