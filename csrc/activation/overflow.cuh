@@ -1,8 +1,8 @@
 // Gated products that pass float16's range, as they do in models that were trained in bfloat16.
 //
 // The first product of an expert stores such a value as an escape: one of float16's NaN codes, whose ten bits hold two
-// of exponent and eight of mantissa, for 2^16 up to 2^20. Before the second product, a row that has one is divided by
-// kShrink, and its result is multiplied by it. All other rows keep their bits.
+// of exponent and eight of mantissa, for 2^16 up to 2^20. The second product takes escapes divided by kShrink, and its
+// result is multiplied by that. The GEMM divides their whole rows; the GEMV multiplies them apart from the rest.
 #pragma once
 
 #include "core/numeric.cuh"
@@ -42,14 +42,28 @@ EX_DEVICE uint32_t escaped_halves(uint32_t pair) {
   return (((pair & 0x7c007c00) + 0x04000400) >> 15 & 0x00010001) * 0xffff;
 }
 
-// The pair's values divided by kShrink.
-EX_DEVICE uint32_t shrink(uint32_t pair) {
+// Each half, read as an escape and divided by kShrink.
+EX_DEVICE uint32_t shrunk_escapes(uint32_t pair) {
   constexpr uint32_t kTwoToThe12 = 0x6c006c00;
   const uint32_t codes = pair & 0x03ff03ff, not_numbers = ((codes + 0x00010001) >> 10 & 0x00010001) * 0x7fff;
-  const uint32_t large = (pair & 0x80008000) | (kTwoToThe12 + 4 * codes) | not_numbers, mask = escaped_halves(pair);
-  return (large & mask) | (bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(pair), power_of_two<__half>(-4))) & ~mask);
+  return (pair & 0x80008000) | (kTwoToThe12 + 4 * codes) | not_numbers;
+}
+
+// The pair's values divided by kShrink.
+EX_DEVICE uint32_t shrink(uint32_t pair) {
+  const uint32_t small = bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(pair), power_of_two<__half>(-4)));
+  return (shrunk_escapes(pair) & escaped_halves(pair)) | (small & ~escaped_halves(pair));
 }
 
 EX_DEVICE uint4 shrink(uint4 chunk) { return {shrink(chunk.x), shrink(chunk.y), shrink(chunk.z), shrink(chunk.w)}; }
+
+// Only the escapes, divided by kShrink; or only the other values.
+EX_DEVICE uint4 keep_escapes(uint4 chunk, bool escapes) {
+  const auto keep = [&](uint32_t pair) {
+    const uint32_t large = shrunk_escapes(pair), mask = escaped_halves(pair);
+    return (escapes ? large : pair) & (escapes ? mask : ~mask);
+  };
+  return {keep(chunk.x), keep(chunk.y), keep(chunk.z), keep(chunk.w)};
+}
 
 }  // namespace ex

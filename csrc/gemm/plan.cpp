@@ -42,22 +42,17 @@ GemmPlan plan_mma(const GemmProblem& p, const Device& device) {
 }  // namespace
 
 GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
-  const int tier = static_cast<int>(device.tier), sms = device.sm_count;
-  const bool second = p.routed && !p.gated;
+  const int sms = device.sm_count;
+  const bool second = p.routed && !p.gathered;
   GemmPlan plan{GemmKernel::kGemv, kGemvRows};
   plan.tile_columns = p.gated ? kGemvWeightRows / 2 : kGemvWeightRows;
-  if (!p.gated && p.format == Format::kPlain && tuned("T_EVEN", 1)) {
+  if (!p.gathered && p.format == Format::kPlain) {
     // One SM alone cannot take up another's share of the bandwidth, so the columns are dealt out to all of them.
     plan.tile_columns = round_up(ceil_div(int64_t{p.columns}, round_up(ceil_div(p.columns, kGemvWeightRows), sms)), 2);
   }
-  const int64_t items = int64_t{ceil_div(p.columns, plan.tile_columns)} * (p.gated ? p.groups : 1);
-  const int64_t steps = int64_t{ceil_div(p.size_k, gemv_step_k(p.format))} * (p.gated ? 1 : p.groups);
-  plan.stages = tier >= 80 ? tuned(second ? "T_STAGES2" : "T_STAGES", 2) : 0;
-  const int warp_bytes = kGemvPartialBytes + plan.stages * gemv_stage_bytes(p.format);
-  constexpr int kStaticBytes = 8 << 10;
-  const int warps = std::min(tuned(second ? "T_WARPS2" : "T_WARPS", gemv_max_warps(tier)),
-                             (device.shared_bytes - kStaticBytes) / warp_bytes);
-  plan.line_pairs = device.prefers_line_pairs;
+  const int64_t items = int64_t{ceil_div(p.columns, plan.tile_columns)} * (p.gathered ? p.groups : 1);
+  const int64_t steps = int64_t{ceil_div(p.size_k, gemv_step_k(p.format))} * (p.gathered ? 1 : p.groups);
+  const int warps = tuned(second ? "T_WARPS2" : "T_WARPS", kGemvMaxWarps);
   const int64_t sm_items = ceil_div(items, sms);
   int64_t least = INT64_MAX;
   const int forced = tuned(second ? "T_SPLITS2" : "T_SPLITS", 0);
@@ -69,9 +64,6 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   }
   plan.teams = std::max(plan.teams, ceil_div(4, plan.splits));  // routing takes 128 threads
   plan.blocks = std::min<int64_t>(items, sms);
-  plan.shared_bytes = plan.teams * plan.splits * warp_bytes;
-  if (tuned("T_REGS", 0)) plan.shared_bytes = plan.teams * plan.splits * kGemvPartialBytes;
-  plan.shared_bytes = std::max(plan.shared_bytes, tuned("T_MINKB", 0) << 10);
   if (device.tier == Tier::kSm90 && !p.routed) {
     const int64_t first_rows = std::min<int64_t>(p.columns, plan.blocks * plan.teams * plan.tile_columns);
     const int64_t budget_bits = int64_t{tuned("T_PREFETCH", 4)} << 23;
@@ -83,7 +75,8 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
 GemmPlan plan_gemm(const GemmProblem& p, const Device& device) {
   const bool hopper = device.tier == Tier::kSm90;
   if (!p.routed && !p.n_major && p.rows <= tuned("T_GEMV_ROWS", kGemvRows)) return plan_gemv(p, device);
-  if (hopper && !(p.routed && p.n_major)) return plan_sm90_gemm(p, device);
+  if (hopper && !p.routed) return plan_sm90_dense(p, device);
+  if (hopper && !p.n_major) return plan_sm90_groups(p, device);
   return prefers_short_tiles(p, device) ? plan_mma<ShortTile>(p, device) : plan_mma<TallTile>(p, device);
 }
 

@@ -43,8 +43,7 @@ struct GemmPlan {
   int prefetch_k = 0;  // how much of a block's first weights goes to L2 while the kernel ahead runs
 
   // The GEMV.
-  int teams = 0;            // in a block
-  bool line_pairs = false;  // as in Device
+  int teams = 0;  // in a block
 
   // Hopper's persistent kernel.
   int cluster = 1;            // blocks that share their rows by multicast: 1 or 2
@@ -54,11 +53,13 @@ struct GemmPlan {
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Device& device);
 
-// For up to kGemvRows tokens, which each may use any of the groups. If it is not gated, their results are added.
+// For up to kGemvRows tokens, which each may use any of the groups. Unless the rows are gathered, by token, the
+// groups' results are added.
 GemmPlan plan_gemv(const GemmProblem& problem, const Device& device);
 
 // What plan_gemm gives on Hopper, for a problem that is not the GEMV's.
-GemmPlan plan_sm90_gemm(const GemmProblem& problem, const Device& device);
+GemmPlan plan_sm90_groups(const GemmProblem& problem, const Device& device);
+GemmPlan plan_sm90_dense(const GemmProblem& problem, const Device& device);
 
 // Whether gathered rows are worth copying into order first.
 bool repays_copying_rows(const GemmProblem& problem, const Device& device);

@@ -9,16 +9,11 @@ namespace ex {
 constexpr int kTileWeightRows = 128;
 
 // gemv/. A tile has 16 weight rows. A warp's step has some parts, which each take 64 bytes from every row.
-constexpr int kGemvRows = 8, kGemvWeightRows = 16;
-constexpr int kGemvPartialBytes = 2 * 32 * 16;  // of a warp
+constexpr int kGemvRows = 8, kGemvWeightRows = 16, kGemvMaxWarps = 16, kGemvMaxParts = 4;
 
-constexpr int gemv_parts(Format format) { return format == Format::kPlain ? 4 : 2; }
-constexpr int gemv_step_k(Format format) { return gemv_parts(format) * 512 / info_of(format).bits; }
-constexpr int gemv_max_warps(int tier) { return 16; }
-constexpr int gemv_scale_bytes(Format format) { return round_up(2 * info_of(format).scale_bytes, 4); }  // of two rows
-constexpr int gemv_stage_bytes(Format format) {
-  return 32 * gemv_parts(format) * (32 + gemv_scale_bytes(format) + (info_of(format).default_zero ? 4 : 0));
-}
+constexpr int gemv_parts(Format format) { return format == Format::kPlain ? kGemvMaxParts : 2; }
+constexpr int gemv_part_k(Format format) { return 512 / info_of(format).bits; }
+constexpr int gemv_step_k(Format format) { return gemv_parts(format) * gemv_part_k(format); }
 
 // mma/. For groups of a few rows, where reading the weights is all the time. Without cp.async the bytes in flight are
 // the staged registers, so one stage and more blocks beat two stages.
@@ -67,7 +62,7 @@ constexpr int sm90_stage_bytes(Format format, int weight_rows, int rows) {
 }
 
 // sm90/split.cuh. Its accumulators pass through the stages' memory, in rows that are padded against bank conflicts.
-constexpr int kSplitTileRows[] = {8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256};
+constexpr int kSplitTileRows[] = {8, 16, 32, 48, 64, 80, 96, 112, 128, 136, 160, 176, 192, 224, 256, 272};
 constexpr int kSplitStagesOffset = 1024, kSplitRowFloats = kTileWeightRows + 4;
 constexpr int kMaxSplits = 8;  // the largest portable cluster
 
@@ -75,9 +70,11 @@ constexpr int kMaxSplits = 8;  // the largest portable cluster
 constexpr bool has_split_tile(Format format, int rows) {
   return format == Format::kPlain || (rows <= 192 && (rows <= 64 || rows % 32 == 0));
 }
-constexpr int split_max_rows(Format format) { return format == Format::kPlain ? 256 : 192; }
 constexpr int split_blocks_per_sm(Format format, int tile_rows) {
-  return 2 * tile_rows <= split_max_rows(format) ? 2 : 1;
+  return tile_rows <= (format == Format::kPlain ? 136 : 96) ? 2 : 1;
 }
+
+// Both wgmma and a TMA copy take at most 256 rows.
+constexpr int split_box_rows(int tile_rows) { return tile_rows > 256 ? tile_rows / 2 : tile_rows; }
 
 }  // namespace ex

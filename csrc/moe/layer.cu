@@ -18,21 +18,20 @@ bool decodes(const LayerParams& p, const Device& device) {
 }
 
 struct Scratch {
-  uint16_t *inner, *outputs = nullptr;
+  uint16_t *inner, *outputs;
   int *ids, *sorted_slots, *sorted_tokens, *sizes, *sort;
   float *weights, *sorted_weights;
   int2* tile_counters;
   uint8_t* escaped_rows = nullptr;
   int64_t bytes = 0;
 
-  Scratch(const LayerParams& p, const Device& device, void* base) {
+  Scratch(const LayerParams& p, void* base) {
     const auto take = [&](auto*& pointer, int64_t count) {
       pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(reinterpret_cast<uintptr_t>(base) + bytes);
       bytes += round_up(count * static_cast<int64_t>(sizeof(*pointer)), 256);
     };
     const int64_t slots = p.slots();
     take(inner, slots * p.down.size_k);
-    if (decodes(p, device)) return;
     take(outputs, slots * p.out_stride);
     take(ids, p.ids ? 0 : slots);
     take(weights, p.ids ? 0 : slots);
@@ -94,11 +93,13 @@ void multiply_down(const LayerParams& p, const Scratch& scratch, const Stream& s
 
 }  // namespace
 
-int64_t layer_scratch_bytes(const LayerParams& p, const Device& device) { return Scratch(p, device, nullptr).bytes; }
+int64_t layer_scratch_bytes(const LayerParams& p, const Device& device) {
+  return decodes(p, device) ? decode_scratch_bytes(p) : Scratch(p, nullptr).bytes;
+}
 
 void expert_layer(const LayerParams& p, void* memory, const Stream& stream) {
-  const Scratch scratch(p, stream.device, memory);
-  if (decodes(p, stream.device)) return decode_expert_layer(p, scratch.inner, stream);
+  if (decodes(p, stream.device)) return decode_expert_layer(p, memory, stream);
+  const Scratch scratch(p, memory);
   sort_by_expert(p, scratch, stream);
   multiply_gate_and_up(p, scratch, stream);
   multiply_down(p, scratch, stream);

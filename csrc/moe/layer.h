@@ -39,7 +39,7 @@ void expert_layer(const LayerParams& params, void* scratch, const Stream& stream
 constexpr int kMaxDecodeTokens = kGemvRows;
 constexpr int kMaxDecodeSlots = 128;
 
-// `inner` has a row of down.size_k elements for each slot.
-void decode_expert_layer(const LayerParams& params, void* inner, const Stream& stream);
+int64_t decode_scratch_bytes(const LayerParams& params);
+void decode_expert_layer(const LayerParams& params, void* scratch, const Stream& stream);
 
 }  // namespace ex

@@ -71,6 +71,26 @@ EX_DEVICE uint4 load_cached(const void* source, bool valid = true, uint4 v = {})
 #undef EX_LOAD_IF
 #undef EX_STREAMING
 
+// And for 2, 4 or 8 bytes, in the low end of `v`.
+template <int kBytes>
+EX_DEVICE uint2 load_few(const void* source, bool valid, uint2 v) {
+  const auto address = __cvta_generic_to_global(source);
+  if constexpr (kBytes == 2) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1];}"
+                 : "+r"(v.x)
+                 : "l"(address), "r"(static_cast<int>(valid)));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1];}"
+                 : "+r"(v.x)
+                 : "l"(address), "r"(static_cast<int>(valid)));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0,%1}, [%2];}"
+                 : "+r"(v.x), "+r"(v.y)
+                 : "l"(address), "r"(static_cast<int>(valid)));
+  }
+  return v;
+}
+
 // Returns the old count. ptxas would aggregate an atomicAdd over the warp, which waits for the result at once.
 EX_DEVICE int count_up(int* counter) { return atomicInc(reinterpret_cast<unsigned*>(counter), INT32_MAX); }
 
@@ -79,24 +99,9 @@ EX_DEVICE void prefetch_l2(const void* source) {
 }
 
 // sm80 and later: 16 bytes from global to shared memory, or zeros, without a read, if not `valid`.
-template <bool kLinePairs = false>
 EX_DEVICE void copy_async(uint32_t address, const void* source, bool valid = true) {
-  if constexpr (kLinePairs) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
-                 "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
-                 "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
-                 : "memory");
-  }
-}
-
-// The same for 4 or 8 bytes.
-template <int kBytes>
-EX_DEVICE void copy_words_async(uint32_t address, const void* source, bool valid) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(__cvta_generic_to_global(source)),
-               "n"(kBytes), "r"(valid ? kBytes : 0)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+               "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
                : "memory");
 }
 

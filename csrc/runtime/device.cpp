@@ -41,7 +41,7 @@ void imitate_card(Device& device) {
   if (const char* text = std::getenv("EX_KERNELS_SM_COUNT")) {
     char* end = nullptr;
     const long count = std::strtol(text, &end, 10);
-    if (*end != '\0' || count < 1 || count > 1024) {
+    if (*end != '\0' || count < 1 || count > kMaxSms) {
       throw std::runtime_error(std::string("EX_KERNELS_SM_COUNT has value '") + text + "', but needs 1 to 1024");
     }
     device.sm_count = static_cast<int>(count);

@@ -9,6 +9,8 @@ namespace ex {
 
 enum class Tier { kTorch = 0, kSm70 = 70, kSm75 = 75, kSm80 = 80, kSm90 = 90 };
 
+constexpr int kMaxSms = 1024;
+
 struct Device {
   int index = 0;
   Tier tier = Tier::kTorch;

@@ -7,12 +7,11 @@ namespace ex {
 namespace {
 
 struct DenseEntry {
-  static constexpr bool kRouted = false;
+  static constexpr GemvRole kRole = GemvRole::kDense;
   int tokens;
 
   static EX_DEVICE int count() { return 1; }
   static EX_DEVICE int expert(int) { return 0; }
-  static EX_DEVICE float weight(int, int) { return 1.0f; }
   EX_DEVICE int x_row(int, int token) const { return token < tokens ? token : -1; }
   EX_DEVICE int out_row(int, int token) const { return x_row(0, token); }
 };
@@ -39,13 +38,12 @@ EX_DEVICE void prefetch_first_items(const GemvParams& p) {
 }
 
 template <typename Mma, typename F>
-__global__ void __launch_bounds__(32 * EX_WARPS, 1)
+__global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
     gemv_kernel(const __grid_constant__ GemvParams p, const DenseEntry entry) {
   if constexpr (builds_tier(Mma::kTier)) {
-    extern __shared__ __align__(16) uint8_t gemv_shared[];
     prefetch_first_items<F>(p);
     __syncwarp();
-    Gemv<Mma, F, DenseEntry> gemv(p, entry, gemv_shared);
+    Gemv<Mma, F, DenseEntry> gemv(p, entry);
     ptx::begin_kernel();
     gemv.run();
   } else {

@@ -14,27 +14,30 @@ struct GemvParams {
         out(out),
         out_stride(out_stride),
         teams(plan.teams),
-        stages(plan.stages),
         tile_columns(plan.tile_columns),
         prefetch_k(plan.prefetch_k),
-        line_pairs(plan.line_pairs),
         team_warps(plan.splits),
         tiles(ceil_div(projection.columns, plan.tile_columns)),
-        k_steps(ceil_div(projection.size_k, gemv_step_k(projection.format))) {}
+        k_steps(ceil_div(projection.size_k, gemv_step_k(projection.format))) {
+    const Scaling& scaling = projection.scaling;
+    for (int part = 0; part <= kGemvMaxParts; ++part) {
+      zero_offsets[part] = int64_t{part * gemv_part_k(projection.format) >> scaling.shift} * scaling.pitch;
+      scale_offsets[part] = zero_offsets[part] * info_of(projection.format).scale_bytes;
+    }
+  }
 
   Projection projection;
   const void* x;
   int64_t x_stride;
   void* out;
   int64_t out_stride;
-  bool x_has_escapes = false;  // see activation/overflow.cuh
 
-  int teams, stages, tile_columns, prefetch_k;
-  bool line_pairs;
-  int dry = tuned("T_DRY", 0);  // TUNING
+  int teams, tile_columns, prefetch_k;
+  int ahead_k = tuned("T_DIST", 1 << 30);  // TUNING
+  Divisor team_warps, tiles, k_steps;
+  int64_t scale_offsets[kGemvMaxParts + 1], zero_offsets[kGemvMaxParts + 1];  // in bytes, after so many parts
   uint64_t* trace =
       reinterpret_cast<uint64_t*>(std::getenv("T_TRACE") ? std::atoll(std::getenv("T_TRACE")) : 0);  // TUNING
-  Divisor team_warps, tiles, k_steps;
 };
 
 }  // namespace ex

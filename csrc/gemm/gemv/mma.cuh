@@ -18,7 +18,6 @@ struct GemvMma {
   static EX_DEVICE int run() { return lane_index() % 4; }
   static EX_DEVICE int row() { return line(); }
   static EX_DEVICE int token() { return 2 * run(); }
-  static EX_DEVICE unsigned lanes_of(int line) { return 0xfu << 4 * line; }
 
   EX_DEVICE void step(uint4 low, uint4 high, uint4 x) {
     if constexpr (Mma::kTier == 75) {
@@ -46,7 +45,6 @@ struct GemvMma<Mma<70, __half>> {
   static EX_DEVICE int run() { return lane_index() / 4 % 4; }
   static EX_DEVICE int row() { return lane_index() % 2 + run() % 2 * 2 + lane_index() / 16 * 4; }
   static EX_DEVICE int token() { return (lane_index() & 2) + run() / 2 * 4; }
-  static EX_DEVICE unsigned lanes_of(int line) { return 0x1111u << (line % 4 + line / 4 * 16); }
 
   EX_DEVICE void step(uint4 low, uint4 high, uint4 x) {
     ptx::mma_m8n8k4<false>(acc[0], low.x, low.y, x.x, x.y);

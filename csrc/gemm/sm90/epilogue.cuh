@@ -34,7 +34,8 @@ class Sm90Epilogue {
   }
 
  private:
-  static constexpr int kTableRows = round_up(Form::kMaxRows, kEpilogueRows), kOwnRows = ceil_div(kTableRows, kWarpgroup);
+  static constexpr int kTableRows = round_up(Form::kMaxRows, kEpilogueRows),
+                       kOwnRows = ceil_div(kTableRows, kWarpgroup);
 
   static EX_DEVICE int thread() { return (kIsShort<Form> ? ptx::fresh_thread_index() : threadIdx.x) % kWarpgroup; }
   EX_DEVICE void sync() const { ptx::barrier_sync(1 + consumer_, kWarpgroup); }

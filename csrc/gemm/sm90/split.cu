@@ -25,8 +25,9 @@ auto kernel_for(int tile_rows, std::index_sequence<kIndex...>) {
 void split_sm90_gemm(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
   const Projection& w = p.projection;
   const Device& device = stream.device;
-  Sm90Maps maps = weight_maps(p, plan.tile_columns, /*read_once=*/true, device);
-  maps.rows = make_tensor_map(device, p.x, {{w.size_k, 1, kPanelK}, {p.rows, p.x_stride, plan.tile_rows}});
+  Sm90Maps maps = weight_maps(p, plan.tile_columns, tuned("T_ONCE", 1), device);
+  maps.rows =
+      make_tensor_map(device, p.x, {{w.size_k, 1, kPanelK}, {p.rows, p.x_stride, split_box_rows(plan.tile_rows)}});
   const int split_k = round_up(ceil_div(w.size_k, plan.splits), sm90_stage_k(w.format));
   const SplitSchedule schedule{plan.stages, split_k, plan.prefetch_k, plan.tile_columns / 64,
                                Divisor(ceil_div(p.rows, plan.tile_rows))};

@@ -28,6 +28,7 @@ template <typename T, typename F, bool kNMajor, int kTileRows>
 class SplitGemm {
   static constexpr int kStageK = sm90_stage_k(F::kFormat), kRowBytes = kTileRows * kStageK * 2;
   static constexpr int kBlockBytes = 64 * kLineBytes;  // of a consumer's 16-bit weights
+  static constexpr int kBoxRows = split_box_rows(kTileRows);
   static constexpr bool kUsesMma = F::kPacked && kTileRows <= kShortPackedMaxRows;
 
   struct Stages {
@@ -99,9 +100,9 @@ class SplitGemm {
       ptx::copy_box(address, maps_.weights, barrier, k, first_column_, 0, 0);
     }
 #pragma unroll
-    for (int panel = 0; panel < kStageK / kPanelK; ++panel) {
-      ptx::copy_box(address + ring_.head_bytes + panel * Stages::panel_bytes(), maps_.rows, barrier,
-                    k + panel * kPanelK, first_row_);
+    for (int line = 0; line < kStageK / kPanelK * kTileRows; line += kBoxRows) {
+      ptx::copy_box(address + ring_.head_bytes + line * kLineBytes, maps_.rows, barrier, k + line / kTileRows * kPanelK,
+                    first_row_ + line % kTileRows);
     }
   }
 
@@ -133,8 +134,12 @@ class SplitGemm {
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kPanelK / 16; ++step) {
-        ptx::Wgmma<kTileRows>::template from_shared<T, kNMajor>(acc[0], weights + step * kWeightAdvance,
-                                                                rows + 2 * step, k > 0 || step > 0);
+#pragma unroll
+        for (int row = 0; row < kTileRows; row += kBoxRows) {
+          ptx::Wgmma<kBoxRows>::template from_shared<T, kNMajor>(acc[0] + row / 2, weights + step * kWeightAdvance,
+                                                                 rows + row * kLineBytes / 16 + 2 * step,
+                                                                 k > 0 || step > 0);
+        }
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
@@ -192,8 +197,9 @@ class SplitGemm {
         const int row = first + i / kMostSplits * stride, split = i % kMostSplits;
         if (row >= rows || split >= gridDim.y) continue;
         float* const local = staged() + row * kSplitRowFloats + in_tile;
-        parts[i / kMostSplits][split] = kMostSplits == 1 ? *reinterpret_cast<float4*>(local)
-                                                         : ptx::load_from_block(ptx::shared_address(local), split);
+        parts[i / kMostSplits][split] = kMostSplits == 1 || split == blockIdx.y
+                                            ? *reinterpret_cast<float4*>(local)
+                                            : ptx::load_from_block(ptx::shared_address(local), split);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {

@@ -1,76 +1,161 @@
-// The expert layer for a few tokens: the GEMV twice, without a sort. The second also sums over a token's experts.
+// The expert layer for a few tokens: the GEMV twice, without a sort. The first launch routes, and the second also sums
+// over a token's experts.
 #include "formats/dispatch.cuh"
 #include "gemm/gemv/kernel.cuh"
 #include "moe/decode/routing.cuh"
+#include "ptx/sm90.cuh"
 
 namespace ex {
 namespace {
 
-// The gated product reads rows by token and writes them by slot, and the other one the other way round.
-struct RoutedEntries {
-  static constexpr bool kRouted = true;
-  const DecodeRouting& routing;
-  int tokens;
-  bool gated;
+// What the first launch leaves for the second, ahead of the rows.
+struct alignas(256) Handover {
+  EntryTable table;
+  uint8_t escaped[kMaxSms];  // by block
+};
 
-  EX_DEVICE int count() const { return routing.entries; }
-  EX_DEVICE int expert(int entry) const { return routing.expert[entry]; }
-  EX_DEVICE float weight(int entry, int token) const { return gated ? 1.0f : routing.weight[entry][token]; }
+// The second product's weights, codes and scales, of which L2 can take some while the GPU changes launches.
+struct Upcoming {
+  const uint8_t* data[2];
+  int64_t expert_stride[2];
+  int expert_bytes[2];
+  int most_experts;
+};
 
-  EX_DEVICE int x_row(int entry, int token) const {
-    const int slot = routing.slot[entry][token];
-    return gated && slot >= 0 ? token : slot;
-  }
+// Reads rows by token, and writes them by slot.
+struct EntriesIn {
+  static constexpr GemvRole kRole = GemvRole::kExpertsIn;
+  const EntryTable& table;
 
-  EX_DEVICE int out_row(int entry, int token) const {
-    return gated ? routing.slot[entry][token] : token < tokens ? token : -1;
+  EX_DEVICE int count() const { return table.entries; }
+  EX_DEVICE int expert(int entry) const { return table.expert[entry]; }
+  EX_DEVICE int x_row(int entry, int token) const { return table.slot[entry][token] >= 0 ? token : -1; }
+  EX_DEVICE int out_row(int entry, int token) const { return table.slot[entry][token]; }
+};
+
+// The other way round. With escapes, the odd entries take them.
+struct EntriesOut {
+  static constexpr GemvRole kRole = GemvRole::kExpertsOut;
+  const EntryTable& table;
+  int tokens, escapes;  // 0 or 1
+
+  EX_DEVICE bool has_escapes() const { return escapes; }
+  EX_DEVICE bool takes_escapes(int entry) const { return entry & escapes; }
+  EX_DEVICE int count() const { return table.entries << escapes; }
+  EX_DEVICE int expert(int entry) const { return table.expert[entry >> escapes]; }
+  EX_DEVICE int x_row(int entry, int token) const { return table.slot[entry >> escapes][token]; }
+  EX_DEVICE int out_row(int, int token) const { return token < tokens ? token : -1; }
+
+  EX_DEVICE float weight(int entry, int token) const {
+    return table.weight[entry >> escapes][token] * (takes_escapes(entry) ? kShrink : 1.0f);
   }
 };
 
-template <typename Mma, typename F>
-__global__ void __launch_bounds__(32 * EX_WARPS, 1)
-    decode_experts_kernel(const __grid_constant__ GemvParams p, const __grid_constant__ LayerRouting layer) {
-  if constexpr (builds_tier(Mma::kTier)) {
-    extern __shared__ __align__(16) uint8_t gemv_shared[];
-    __shared__ DecodeRouting routing;
-    const bool gated = static_cast<bool>(p.projection.gating);
-    trace(p, 0);
-#pragma unroll 1
-    for (int pass = gated && p.dry ? 0 : 1; pass < 2; ++pass) {
-      __syncthreads();
-      routing.clear();
-      // Behind the gated product only x is not ready yet: that kernel waited before it let this one start.
-      if (gated && pass) ptx::begin_kernel();
-      trace(p, 1);
-      routing.build(layer);
+// A warp takes its block's share of one expert. The experts are spread over the entries, as the second product's warps
+// are.
+EX_DEVICE void prefetch(const Upcoming& next, const EntryTable& table) {
+#if EX_TIER == 90
+  const unsigned experts = min(table.entries, next.most_experts);
+  if (!ptx::elect_lane()) return;
+  for (unsigned i = threadIdx.x / 32; i < experts; i += blockDim.x / 32) {
+    const int expert = table.expert[i * table.entries / experts];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const int share = round_up(ceil_div(next.expert_bytes[j], gridDim.x), 128), first = blockIdx.x * share;
+      if (first >= next.expert_bytes[j]) continue;
+      ptx::prefetch_bytes(next.data[j] + expert * next.expert_stride[j] + first,
+                          min(share, next.expert_bytes[j] - first));
     }
-    trace(p, 2);
-    const RoutedEntries entries{routing, layer.tokens, gated};
-    Gemv<Mma, F, RoutedEntries>(p, entries, gemv_shared).run();
+  }
+#endif
+}
+
+template <typename Mma, typename F>
+__global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
+    experts_in_kernel(const __grid_constant__ GemvParams p, const __grid_constant__ LayerRouting layer,
+                      const __grid_constant__ Upcoming next, Handover* handover) {
+  if constexpr (builds_tier(Mma::kTier)) {
+    __shared__ DecodeRouting routing;
+    trace(p, 0, 0);
+    routing.clear();
+    ptx::begin_kernel();
+    trace(p, 0, 1);
+    routing.build(layer);
+    trace(p, 0, 2);
+    if (blockIdx.x == gridDim.x - 1) handover->table.copy_from(routing);
+    const EntriesIn entries{routing};
+    const bool escaped = Gemv<Mma, F, EntriesIn>(p, entries).run();
+    prefetch(next, routing);
+    if constexpr (kIsHalf<typename Mma::Element>) {
+      __syncwarp();
+      const bool any = __syncthreads_or(escaped);
+      if (threadIdx.x == 0) handover->escaped[blockIdx.x] = any;
+    }
+    trace(p, 0, 6);
   } else {
     __trap();
   }
 }
 
-void launch_product(const LayerParams& p, const GemvParams& params, const GemmPlan& plan, const Stream& stream) {
-  dispatch_mma(stream.device, p.dtype, [&](auto mma) {
-    dispatch_format(params.projection.format, [&](auto format) {
-      launch(decode_experts_kernel<decltype(mma), decltype(format)>, gemv_shape(plan), stream, params,
-             static_cast<const LayerRouting&>(p));
-    });
-  });
+template <typename Mma, typename F>
+__global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
+    experts_out_kernel(const __grid_constant__ GemvParams p, const Handover* handover, const int tokens,
+                       const int blocks_ahead) {
+  if constexpr (builds_tier(Mma::kTier)) {
+    __shared__ EntryTable table;
+    constexpr bool kMayEscape = kIsHalf<typename Mma::Element>;
+    trace(p, 1, 0);
+    ptx::begin_kernel();
+    trace(p, 1, 1);
+    bool escaped = false;
+    // From the last thread down, so that these loads go beside the table's.
+    for (int i = blockDim.x - 1 - threadIdx.x; kMayEscape && i < blocks_ahead; i += blockDim.x) {
+      escaped |= handover->escaped[i];
+    }
+    table.copy_from(handover->table);
+    const EntriesOut entries{table, tokens, __syncthreads_or(escaped) && kMayEscape};
+    trace(p, 1, 2);
+    Gemv<Mma, F, EntriesOut>(p, entries).run();
+    trace(p, 1, 6);
+  } else {
+    __trap();
+  }
+}
+
+Upcoming upcoming(const Projection& w, const Device& device) {
+  const FormatInfo format = info_of(w.format);
+  const int64_t bytes = int64_t{w.columns} * w.size_k * format.bits / 8;
+  const int64_t scale_bytes = int64_t{w.scaling.groups} * w.scaling.pitch * format.scale_bytes;
+  const bool dense = 2 * w.columns * w.weights.column_stride == bytes;
+  const int experts = dense ? (int64_t{tuned("T_AHEAD", 8)} << 20) / (bytes + scale_bytes) : 0;
+  if (experts == 0) return {};
+  return {{static_cast<const uint8_t*>(w.weights.data), static_cast<const uint8_t*>(w.scaling.scales)},
+          {2 * w.weights.group_stride, scale_bytes},
+          {static_cast<int>(bytes), static_cast<int>(scale_bytes)},
+          experts};
 }
 
 }  // namespace
 
-void decode_expert_layer(const LayerParams& p, void* inner, const Stream& stream) {
+int64_t decode_scratch_bytes(const LayerParams& p) { return sizeof(Handover) + int64_t{2} * p.slots() * p.down.size_k; }
+
+void decode_expert_layer(const LayerParams& p, void* scratch, const Stream& stream) {
+  Handover* const handover = static_cast<Handover*>(scratch);
+  void* const inner = handover + 1;
   const int entries = std::min(p.slots(), p.experts);
-  const GemmPlan first = plan_gemv(problem_of(p.gate_up, p.tokens, entries), stream.device);
-  launch_product(p, {p.gate_up, first, p.hidden, p.hidden_stride, inner, p.down.size_k}, first, stream);
-  const GemmPlan second = plan_gemv(problem_of(p.down, p.tokens, entries), stream.device);
-  GemvParams down(p.down, second, inner, p.down.size_k, p.out, p.out_stride);
-  down.x_has_escapes = may_overflow(p);
-  launch_product(p, down, second, stream);
+  const GemmPlan in = plan_gemv(problem_of(p.gate_up, p.tokens, entries, true, /*gathered=*/true), stream.device);
+  const GemmPlan out = plan_gemv(problem_of(p.down, p.tokens, entries), stream.device);
+  dispatch_mma(stream.device, p.dtype, [&](auto mma) {
+    dispatch_format(p.gate_up.format, [&](auto format) {
+      launch(experts_in_kernel<decltype(mma), decltype(format)>, gemv_shape(in), stream,
+             GemvParams(p.gate_up, in, p.hidden, p.hidden_stride, inner, p.down.size_k),
+             static_cast<const LayerRouting&>(p), upcoming(p.down, stream.device), handover);
+    });
+    dispatch_format(p.down.format, [&](auto format) {
+      launch(experts_out_kernel<decltype(mma), decltype(format)>, gemv_shape(out), stream,
+             GemvParams(p.down, out, inner, p.down.size_k, p.out, p.out_stride), handover, p.tokens, in.blocks);
+    });
+  });
 }
 
 }  // namespace ex

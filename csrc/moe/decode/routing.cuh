@@ -6,14 +6,23 @@
 
 namespace ex {
 
-// Lives in shared memory. An entry is one expert that some token uses. Both steps are by the whole block, which has at
-// least kMaxDecodeSlots threads.
-struct DecodeRouting {
+// An entry is one expert that some token uses.
+struct alignas(16) EntryTable {
   int entries;
   int expert[kMaxDecodeSlots];
   alignas(8) int8_t slot[kMaxDecodeSlots][kMaxDecodeTokens];  // the token's first slot with this expert, or -1
   float weight[kMaxDecodeSlots][kMaxDecodeTokens];            // summed over its slots with this expert
 
+  // By the whole block.
+  EX_DEVICE void copy_from(const EntryTable& other) {
+    for (int i = threadIdx.x; i < sizeof(EntryTable) / sizeof(uint4); i += blockDim.x) {
+      reinterpret_cast<uint4*>(this)[i] = reinterpret_cast<const uint4*>(&other)[i];
+    }
+  }
+};
+
+// Lives in shared memory. Both steps are by the whole block, which has at least kMaxDecodeSlots threads.
+struct DecodeRouting : EntryTable {
   // Reads no global memory.
   EX_DEVICE void clear() {
     static_assert(kMaxExperts / 32 == kMaxDecodeSlots);
