@@ -12,6 +12,7 @@ from ex_kernels.grouped_routing import grouped_topk
 from ex_kernels.int4 import Int4Weight, quantize_int4
 from ex_kernels.int4.ops import fused_experts_int4, fused_moe_forward_int4
 from ex_kernels.linear_layer import linear
+from ex_kernels.merge import merge_attention
 from ex_kernels.moe import fused_experts, fused_moe_forward, moe_decode, moe_forward
 from ex_kernels.moe_steps import gelu_and_mul, moe_combine_result, moe_expand_input, silu_and_mul
 from ex_kernels.norm import fused_add_rms_norm, rms_norm
@@ -47,6 +48,7 @@ __all__ = [
     "hgemm",
     "linear",
     "linear_quantized",
+    "merge_attention",
     "moe_align_block_size",
     "moe_combine_result",
     "moe_decode",

@@ -23,6 +23,10 @@ int most_visible_keys(const Params& params) {
   return std::min<int64_t>(params.max_keys, int64_t{params.window_left} + params.max_queries);
 }
 
+int token_bytes(const Params& params) {
+  return (params.key_size + params.value_size) * (params.cache_dtype == DType::kFloat8 ? 1 : 2);
+}
+
 int resident_blocks(const Device& device, int blocks_per_sm, int shared_bytes) {
   const int reserved = device.tier >= Tier::kSm80 ? 1024 : 0;
   return device.sm_count * std::clamp(device.shared_bytes_per_sm / (shared_bytes + reserved), 1, blocks_per_sm);
@@ -30,12 +34,12 @@ int resident_blocks(const Device& device, int blocks_per_sm, int shared_bytes) {
 
 WorkList allocate_works(const Params& params, int works, int partials, int rows, const Allocate& allocate) {
   const int64_t partial_rows = int64_t{partials} * rows;
-  const int64_t row_bytes = params.head_size * sizeof(float) + sizeof(RowWeight);
+  const int64_t row_bytes = params.value_size * sizeof(float) + sizeof(RowWeight);
   WorkList list{};
   list.works = static_cast<Work*>(allocate(works * sizeof(Work) + partial_rows * row_bytes + sizeof(int)));
   list.count = works;
   list.partials.values = reinterpret_cast<float*>(list.works + works);
-  list.partials.weights = reinterpret_cast<RowWeight*>(list.partials.values + partial_rows * params.head_size);
+  list.partials.weights = reinterpret_cast<RowWeight*>(list.partials.values + partial_rows * params.value_size);
   list.partials.rows = rows;
   list.next = reinterpret_cast<int*>(list.partials.weights + partial_rows);
   return list;

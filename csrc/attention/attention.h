@@ -11,14 +11,17 @@
 
 namespace ex::attention {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 
-// 16-bit values whose last dimension is dense and 16-byte aligned. Strides are in bytes.
+// A tensor whose last dimension is dense, and lies in whole aligned chunks of 16 bytes. Strides are in bytes.
 struct HeadView {
   char* data = nullptr;
   int64_t page_stride = 0;  // caches only
   int64_t token_stride = 0;
   int64_t head_stride = 0;
+
+  // The same rows, without their first bytes.
+  EX_HOST_DEVICE HeadView from_byte(int byte) const { return {data + byte, page_stride, token_stride, head_stride}; }
 };
 
 // Of an int64 entry only the low word is read, so a look-up is one load that nothing has to wait for.
@@ -45,6 +48,13 @@ struct Scoring {
   FloatView slopes, sinks;
 };
 
+// Where each row's log-sum-exp goes. Strides are in elements.
+struct LogSums {
+  float* data = nullptr;  // null if they are not wanted
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+};
+
 struct Params {
   DType dtype;
   HeadView query, key, value, out;
@@ -53,15 +63,20 @@ struct Params {
   IndexView key_offsets;    // null if there are key_lengths
   IndexView key_lengths;
   IndexView key_starts;  // may be null
-  int sequences, total_queries, kv_heads, head_size;
+  int sequences, total_queries, kv_heads;
+  int value_size;    // of the values and the output
   Divisor group;     // query heads of one KV head
   int key_capacity;  // rows of the packed keys, or slots that a row of the page table names
   int max_queries, max_keys;
   int window_left, window_right;  // INT_MAX is unbounded
   Scoring scoring;
+  int key_size;  // of the queries and keys; at least value_size
+  DType cache_dtype;
+  float value_scale = 1;
+  LogSums log_sums;
 };
 
-// Gives garbage on a 16-byte boundary that outlives the call's kernels.
+// Gives garbage on a 16-byte boundary for the kernels that are launched before it is called again.
 using Allocate = std::function<void*(int64_t bytes)>;
 
 // There is at least one sequence, query and head.

@@ -14,7 +14,7 @@
 
 namespace ex {
 
-enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kUInt8, kOther };
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kUInt8, kFloat8, kOther };
 
 template <typename A, typename B>
 EX_HOST_DEVICE constexpr auto ceil_div(A value, B divisor) {

@@ -1,4 +1,6 @@
 // Copies each token's keys and values to its slot in a paged cache.
+#include "core/vector.cuh"
+#include "formats/cache.cuh"
 #include "kv_cache/write.h"
 #include "ptx/arch.cuh"
 #include "runtime/token_grid.cuh"
@@ -6,41 +8,57 @@
 namespace ex {
 namespace {
 
-// A thread moves one Piece of a key and of its value: 16 bytes where the layout allows it, and else one Element.
-template <typename Element, typename Piece>
+template <typename T, int kSize>
+EX_DEVICE void store_piece(const Vector<T, kSize>& piece, float, T* target) {
+  piece.store(target);
+}
+
+template <typename T, int kSize>
+EX_DEVICE void store_piece(const Vector<T, kSize>& piece, float scale, uint8_t* target) {
+  using Codes = std::conditional_t<kSize == 8, uint64_t, std::conditional_t<kSize == 4, uint32_t, uint8_t>>;
+  Codes codes = 0;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) codes |= static_cast<Codes>(E4m3Cache::narrow(piece[i] / scale)) << 8 * i;
+  *reinterpret_cast<Codes*>(target) = codes;
+}
+
+// A thread moves kSize elements of a key and of its value: 16 bytes where the layout allows it, and else one.
+template <typename T, typename Stored, int kSize>
 __global__ void write_cache(const CacheWriteParams p) {
-  constexpr int kSize = sizeof(Piece) / sizeof(Element);
-  const unsigned token = own_token(), head_pieces = p.head_size / kSize;
+  const unsigned token = own_token(), head_pieces = p.key.head_size / kSize;
   const unsigned head = own_piece() / head_pieces, column = own_piece() % head_pieces * kSize;
-  const auto piece_of = [&](const HeadsView& view, int64_t outer, int64_t inner) {
-    return reinterpret_cast<Piece*>(view.head<Element>(outer, head, inner) + column * view.column_stride);
-  };
+  const auto source = [&](const HeadsView& rows) { return rows.head<T>(token, head, 0) + column * rows.column_stride; };
   ptx::begin_kernel();
   if (token >= p.tokens || head >= p.heads) return;
 
-  const bool has_value = p.value.rows.data != nullptr;
-  const Piece key = *piece_of(p.key.rows, token, 0);
-  const Piece value = has_value ? *piece_of(p.value.rows, token, 0) : Piece{};
+  const bool has_value = column < p.value.head_size;
+  Vector<T, kSize> key, value;
+  key.load(source(p.key.rows));
+  if (has_value) value.load(source(p.value.rows));
   const int64_t slot = p.slots[token];
   if (slot < 0 || slot >= p.capacity) return;
   const int64_t block = slot / p.block_size, row = slot % p.block_size;
-  *piece_of(p.key.cache, block, row) = key;
-  if (has_value) *piece_of(p.value.cache, block, row) = value;
+  const auto target = [&](const HeadsView& cache) {
+    return cache.head<Stored>(block, head, row) + column * cache.column_stride;
+  };
+  store_piece(key, p.key.scale, target(p.key.cache));
+  if (has_value) store_piece(value, p.value.scale, target(p.value.cache));
 }
 
-template <typename Element>
+template <typename T, typename Stored>
 void launch_typed(const CacheWriteParams& p, const Stream& stream) {
-  constexpr int kWide = sizeof(uint4) / sizeof(Element);
-  const bool wide = p.aligned && p.head_size % kWide == 0;
-  const LaunchShape shape = token_grid(p.tokens, p.heads * (p.head_size / (wide ? kWide : 1)));
-  launch(wide ? write_cache<Element, uint4> : write_cache<Element, Element>, shape, stream, p);
+  constexpr int kWide = kVectorSize<T>;
+  const bool wide = p.aligned && p.key.head_size % kWide == 0 && p.value.head_size % kWide == 0;
+  const LaunchShape shape = token_grid(p.tokens, p.heads * (p.key.head_size / (wide ? kWide : 1)));
+  launch(wide ? write_cache<T, Stored, kWide> : write_cache<T, Stored, 1>, shape, stream, p);
 }
 
 }  // namespace
 
 void launch_cache_write(const CacheWriteParams& p, const Stream& stream) {
-  if (p.element_bytes == 2) return launch_typed<uint16_t>(p, stream);
-  launch_typed<uint32_t>(p, stream);
+  if (p.narrows) return dispatch_float(p.dtype, [&](auto zero) { launch_typed<decltype(zero), uint8_t>(p, stream); });
+  if (p.dtype == DType::kFloat32) return launch_typed<float, float>(p, stream);
+  launch_typed<__half, __half>(p, stream);  // only bits move, so this serves bfloat16 too
 }
 
 }  // namespace ex

@@ -10,17 +10,19 @@ struct CacheWriteParams {
   struct Copy {
     HeadsView rows;  // tokens are the outer level
     HeadsView cache;
+    int head_size = 0;
+    float scale = 1;  // an 8-bit cache holds the rows divided by it
   };
   Copy key;
-  Copy value;  // may have no data
+  Copy value;  // may be narrower than the key, or of head size 0
   IndexView slots;
   int64_t capacity = 0;  // in slots
   int64_t block_size = 1;
   int tokens = 0;
   int heads = 0;
-  int head_size = 0;
-  int element_bytes = 0;
-  bool aligned = false;  // every head is dense and starts on a 16-byte boundary
+  DType dtype = DType::kFloat16;  // of the rows
+  bool narrows = false;           // the caches are E4M3
+  bool aligned = false;           // every head is dense and starts on a 16-byte boundary
 };
 
 void launch_cache_write(const CacheWriteParams& params, const Stream& stream);

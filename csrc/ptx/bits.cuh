@@ -22,4 +22,11 @@ EX_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
   return ones;
 }
 
+// Bytes kLow and kHigh of `word`, each sign-extended to 16 bits.
+template <int kLow, int kHigh>
+EX_DEVICE uint32_t extend_bytes(uint32_t word) {
+  asm("prmt.b32 %0, %0, %0, %1;" : "+r"(word) : "n"(0x8080 | kHigh * 0x1100 | kLow * 0x11));
+  return word;
+}
+
 }  // namespace ex::ptx

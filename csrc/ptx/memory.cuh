@@ -68,6 +68,15 @@ EX_DEVICE uint4 load_streaming(const void* source, bool valid = true, uint4 v = 
 // The same for bytes that are worth keeping in L1.
 EX_DEVICE uint4 load_cached(const void* source, bool valid = true, uint4 v = {}) { EX_LOAD_IF(""); }
 
+// load_streaming for 8 bytes.
+EX_DEVICE uint2 load_streaming_half_chunk(const void* source, bool valid) {
+  uint2 v{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global" EX_STREAMING ".v2.b32 {%0,%1}, [%2];}"
+               : "+r"(v.x), "+r"(v.y)
+               : "l"(__cvta_generic_to_global(source)), "r"(static_cast<int>(valid)));
+  return v;
+}
+
 #undef EX_LOAD_IF
 #undef EX_STREAMING
 

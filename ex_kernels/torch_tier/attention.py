@@ -29,6 +29,7 @@ class _Scoring:
     softcap: float
     slopes: Tensor | None
     sinks: Tensor | None
+    value_scale: float
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,11 @@ def is_paged(key: Tensor, block_tables: Tensor) -> bool:
     return block_tables.numel() > 0 or key.dim() == 4
 
 
-def _attend(query: Tensor, kv_heads: int, fetch: Fetch, tiles: range, sight: _Sight, scoring: _Scoring) -> Tensor:
-    """Attention of `query [B, Q, Hq, D]` over the key tiles that start at `tiles`, in float32."""
-    batch, count, heads, head_size = query.shape
+def _attend(
+    query: Tensor, value: Tensor, fetch: Fetch, tiles: range, sight: _Sight, scoring: _Scoring
+) -> tuple[Tensor, Tensor]:
+    """Attention of `query [B, Q, Hq, D]` over the key tiles that start at `tiles`, and its log-sum-exp, in float32."""
+    (batch, count, heads, _), kv_heads = query.shape, value.shape[1]
     rows = (batch, kv_heads, count, heads // kv_heads)
     query = query.float().unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
     own, first, end = (t[:, None, :, None, None] for t in (sight.own, sight.first, sight.end))
@@ -58,7 +61,7 @@ def _attend(query: Tensor, kv_heads: int, fetch: Fetch, tiles: range, sight: _Si
     peak, total = query.new_full((*rows, 1), -torch.inf), query.new_zeros((*rows, 1))
     if scoring.sinks is not None:
         peak, total = by_head(scoring.sinks).expand_as(peak), total + 1
-    result = query.new_zeros((*rows, head_size))
+    result = query.new_zeros((*rows, value.shape[-1]))
     for start in tiles:
         positions = torch.arange(start, start + tiles.step, device=query.device)
         keys, values = fetch(positions)
@@ -76,7 +79,13 @@ def _attend(query: Tensor, kv_heads: int, fetch: Fetch, tiles: range, sight: _Si
         weights, decay = (scores - shift).exp(), (previous - shift).exp()
         total = total * decay + weights.sum(-1, keepdim=True)
         result = result * decay + (weights.flatten(2, 3) @ values).view_as(result)
-    return (result / total.masked_fill(total == 0, 1)).transpose(1, 2).flatten(2, 3)
+    result = result / total.masked_fill(total == 0, 1) * scoring.value_scale
+    return result.transpose(1, 2).flatten(2, 3), (peak + total.log()).transpose(1, 2).flatten(2, 4)
+
+
+def _take(tensor: Tensor, *index: Tensor | slice) -> Tensor:
+    """`tensor[index]`, which old releases of torch lack for 8-bit floats."""
+    return tensor.view(torch.uint8)[index].view(tensor.dtype) if tensor.element_size() == 1 else tensor[index]
 
 
 def _from_pages(
@@ -87,12 +96,13 @@ def _from_pages(
     positions = positions[None] + origins
     pages = (positions // block_size).clamp_max(tables.shape[1] - 1)
     block, row = tables.gather(1, pages).long().clamp(0, blocks - 1), positions % block_size
-    return key_cache[block, :, row].transpose(1, 2), value_cache[block, :, row].transpose(1, 2)
+    keys, values = (_take(cache, block, slice(None), row).transpose(1, 2) for cache in (key_cache, value_cache))
+    return keys, values
 
 
 def _from_rows(key: Tensor, value: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     rows = positions.clamp_max(len(key) - 1)
-    return key[rows].transpose(0, 1)[None], value[rows].transpose(0, 1)[None]
+    return _take(key, rows).transpose(0, 1)[None], _take(value, rows).transpose(0, 1)[None]
 
 
 def _bounded(call: Call, name: str, values: Tensor, high: int, what: str = "value") -> Tensor:
@@ -147,22 +157,27 @@ def paged_attention(
     softcap: float,
     sinks: Tensor | None,
     kv_starts: Tensor | None,
+    k_scale: float,
+    v_scale: float,
+    lse: Tensor | None,
 ) -> None:
     bound = min(max_seq_len, block_tables.shape[1] * block_size, MAX_SIZE)
     end = _bounded(call, "seq_lens", seq_lens, bound)
     first = _first_keys(call, end - 1, window_left, kv_starts)
     _check_pages(call, key_cache, block_tables, first, end)
-    if out.numel() == 0 or len(key_cache) == 0:
-        out.zero_()
+    if out.numel() == 0:
         return
-    seen, scoring = (end - first).clamp_min(0), _Scoring(scale, softcap, alibi_slopes, sinks)
+    seen, scoring = (end - first).clamp_min(0), _Scoring(scale * k_scale, softcap, alibi_slopes, sinks, v_scale)
     for group, longest in _similar_lengths(seen, bound if window_left < 0 else min(bound, window_left + 1)):
         ends = seen[group, None]
         tile = max(1, min(KEY_TILE, longest, TILE_ELEMENTS // (len(ends) * num_kv_heads * query.shape[2])))
         fetch = partial(_from_pages, key_cache, value_cache, block_tables[group], first[group, None])
         sight = _Sight(ends - 1, torch.zeros_like(ends), ends)
-        result = _attend(query[group, None], num_kv_heads, fetch, range(0, longest, tile), sight, scoring)
+        tiles = range(0, longest if len(key_cache) else 0, tile)
+        result, log_sums = _attend(query[group, None], value_cache, fetch, tiles, sight, scoring)
         out[group] = result[:, 0].to(out.dtype)
+        if lse is not None:
+            lse[group] = log_sums[:, 0]
 
 
 def _spans(call: Call, name: str, offsets: Tensor, total: int, longest: int) -> tuple[Tensor, Tensor]:
@@ -190,6 +205,9 @@ def flash_attn_prefill(
     softcap: float,
     sinks: Tensor | None,
     kv_starts: Tensor | None,
+    k_scale: float,
+    v_scale: float,
+    lse: Tensor | None,
 ) -> None:
     call.will_synchronize("cu_seqlens_q", cu_seqlens_q)
     tables = block_tables if block_tables is not None and is_paged(key, block_tables) else None
@@ -207,7 +225,7 @@ def flash_attn_prefill(
         return
 
     left, right = (MAX_SIZE if w < 0 else min(w, MAX_SIZE) for w in (window_left, 0 if causal else window_right))
-    scoring = _Scoring(scale, softcap, alibi_slopes, sinks)
+    scoring = _Scoring(scale * k_scale, softcap, alibi_slopes, sinks, v_scale)
     sequences = torch.stack([q_rows, q_lens, k_rows, k_lens, first_keys], dim=1).tolist()
     for b, (q_row, q_len, k_row, k_len, first_key) in enumerate(sequences):
         if tables is None:
@@ -221,4 +239,20 @@ def flash_attn_prefill(
             first, end = max(first_key, low + shift - left), min(k_len, high + shift + right) if len(key) else 0
             tiles = range(first, end, max(1, min(KEY_TILE, end - first)))
             rows = slice(q_row + low, q_row + high)
-            out[rows] = _attend(query[None, rows], key.shape[1], fetch, tiles, sight, scoring)[0]
+            result, log_sums = _attend(query[None, rows], value, fetch, tiles, sight, scoring)
+            out[rows] = result[0]
+            if lse is not None:
+                lse[rows] = log_sums[0]
+
+
+def merge_attention(
+    call: Call, out: Tensor, first: Tensor, first_lse: Tensor, second: Tensor, second_lse: Tensor, lse: Tensor | None
+) -> None:
+    lead = (first_lse - second_lse).masked_fill(first_lse == second_lse, 0)  # even if they are infinite
+    parts = [
+        values.float().masked_fill((log_sums == -torch.inf)[..., None], 0) * own_lead.sigmoid()[..., None]
+        for values, log_sums, own_lead in ((first, first_lse, lead), (second, second_lse, -lead))
+    ]
+    out.copy_(parts[0] + parts[1])
+    if lse is not None:
+        lse.copy_(torch.logaddexp(first_lse, second_lse))

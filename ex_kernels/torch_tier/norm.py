@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ex_kernels._checks import Call
 
+MAX_E4M3 = 448.0
+
 
 def _row_sums(values: Tensor) -> Tensor:
     """By halving: the order of `torch.sum` depends on the batch, and a row must have the same bits in any."""
@@ -47,7 +49,7 @@ def rotary_embedding(
         second.copy_(new_y)
 
 
-def write_cache(call: Call, rows: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
+def write_cache(call: Call, rows: Tensor, cache: Tensor, slot_mapping: Tensor, scale: float) -> None:
     slots, block_size = slot_mapping.long(), cache.shape[2]
     capacity = len(cache) * block_size
     if call.checks_values(slots):
@@ -56,6 +58,11 @@ def write_cache(call: Call, rows: Tensor, cache: Tensor, slot_mapping: Tensor) -
             call.refuse("slot_mapping", f"value {slot}", f"less than {capacity}")
     if rows.numel() == 0 or capacity == 0:
         return
+    if cache.dtype == torch.float8_e4m3fn:
+        # torch would multiply by the reciprocal of a plain number. Old releases cannot index 8-bit floats.
+        divisor = rows.new_full((), max(scale, torch.finfo(torch.float32).tiny), dtype=torch.float32)
+        rows = (rows.float() / divisor).clamp(-MAX_E4M3, MAX_E4M3).to(cache.dtype).view(torch.uint8)
+        cache = cache.view(torch.uint8)
     # Dropping the skipped tokens would need their number on the host. Instead they repeat the write of a kept one;
     # if none is kept, all write back what slot 0 holds.
     kept = (slots >= 0) & (slots < capacity)
@@ -65,7 +72,14 @@ def write_cache(call: Call, rows: Tensor, cache: Tensor, slot_mapping: Tensor) -
 
 
 def reshape_and_cache(
-    call: Call, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
+    call: Call,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    k_scale: float,
+    v_scale: float,
 ) -> None:
-    write_cache(call, key, key_cache, slot_mapping)
-    write_cache(call, value, value_cache, slot_mapping)
+    write_cache(call, key, key_cache, slot_mapping, k_scale)
+    write_cache(call, value, value_cache, slot_mapping, v_scale)

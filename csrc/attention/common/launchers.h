@@ -32,7 +32,7 @@ struct alignas(8) RowWeight {
 
 // Results that are not normalised yet, `rows` of them for each piece of work.
 struct Partials {
-  float* values;  // [partials, rows, head_size]
+  float* values;  // [partials, rows, value_size]
   RowWeight* weights;
   int rows;
 };
@@ -77,12 +77,7 @@ int most_visible_keys(const Params& params);
 
 int resident_blocks(const Device& device, int blocks_per_sm, int shared_bytes);
 
-// Calls body(std::integral_constant<int, N>{}) with the least of 64, 128 and 256 that holds a head.
-template <typename Body>
-void dispatch_head_size(int head_size, Body&& body) {
-  if (head_size <= 64) return body(std::integral_constant<int, 64>{});
-  if (head_size <= 128) return body(std::integral_constant<int, 128>{});
-  body(std::integral_constant<int, 256>{});
-}
+// Of one key and its value.
+int token_bytes(const Params& params);
 
 }  // namespace ex::attention

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kWarps * 32)
     merge_kernel(const __grid_constant__ Params params, const MergeList list, int width) {
   ptx::begin_kernel();
   const Work work = list.works[blockIdx.x * list.stride];
-  const int runs = params.head_size / 4, first_run = (blockIdx.y * kWarps + warp_index()) * width;
+  const int runs = params.value_size / 4, first_run = (blockIdx.y * kWarps + warp_index()) * width;
   if (work.pieces <= 1 || first_run >= work.rows * runs) return;
 
   const int run = first_run + lane_index() % width, row = run / runs, column = run % runs * 4;
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kWarps * 32)
 void merge_pieces(const Params& params, const MergeList& list, const Stream& stream) {
   int width = 32;
   while (width > 2 && 32 / width * kBatch < list.usual_pieces) width /= 2;
-  const dim3 grid(list.count, ceil_div(list.partials.rows * params.head_size / 4, kWarps * width));
+  const dim3 grid(list.count, ceil_div(list.partials.rows * params.value_size / 4, kWarps * width));
   dispatch_half(params.dtype, [&](auto zero) {
     launch(merge_kernel<decltype(zero)>, {grid, dim3(kWarps * 32)}, stream, params, list, width);
   });

@@ -23,13 +23,13 @@ struct Partial {
   static EX_DEVICE Partial load(const Params& params, const Partials& partials, int partial, int row, int column) {
     const int64_t index = int64_t{partial} * partials.rows + row;
     return {partials.weights[index],
-            *reinterpret_cast<const float4*>(partials.values + index * params.head_size + column)};
+            *reinterpret_cast<const float4*>(partials.values + index * params.value_size + column)};
   }
 
   EX_DEVICE void store(const Params& params, const Partials& partials, int partial, int row, int column) const {
     const int64_t index = int64_t{partial} * partials.rows + row;
     if (column == 0) partials.weights[index] = weight;
-    *reinterpret_cast<float4*>(partials.values + index * params.head_size + column) = values;
+    *reinterpret_cast<float4*>(partials.values + index * params.value_size + column) = values;
   }
 
   template <typename T>
@@ -37,6 +37,7 @@ struct Partial {
     const float scale = normalizer(params, work, row, weight);
     *reinterpret_cast<uint2*>(row_address(params, params.out, work, row) + column * sizeof(T)) = {
         pack_pair<T>(values.x * scale, values.y * scale), pack_pair<T>(values.z * scale, values.w * scale)};
+    if (column == 0) store_log_sum(params, work, row, weight);
   }
 };
 
@@ -57,22 +58,24 @@ EX_DEVICE Partial merge_all(int first, int end, int step, Load load) {
   return merged;
 }
 
-// A warp's 16 rows, from its accumulators to the work's partial.
+// A warp's 16 rows, from its accumulators to the work's partial, at `first_column` and beyond.
 template <typename Mma, int kBlocks>
 EX_DEVICE void store_partial_rows(const float (&out)[kBlocks][8], const OnlineSoftmax<Mma>& softmax,
-                                  const Params& params, const Partials& partials, const Work& work, int first_row) {
+                                  const Params& params, const Partials& partials, const Work& work, int first_row,
+                                  int first_column = 0) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const RowWeight weight = softmax.weight(r);
     const int row = first_row + Mma::row(r);
     if (row >= work.rows) continue;
     const int64_t index = int64_t{work.partial} * partials.rows + row;
-    if (Mma::column(0) == 0) partials.weights[index] = weight;
-    float* values = partials.values + index * params.head_size + Mma::column(0);
+    if (first_column + Mma::column(0) == 0) partials.weights[index] = weight;
+    float* values = partials.values + index * params.value_size + first_column + Mma::column(0);
 #pragma unroll
     for (int chunk = 0; chunk < 2 * kBlocks; ++chunk) {
       const float* pair = &out[chunk / 2][chunk % 2 * 4 + 2 * r];
-      if (chunk * 8 < params.head_size) *reinterpret_cast<float2*>(values + chunk * 8) = {pair[0], pair[1]};
+      if (first_column + chunk * 8 < params.value_size)
+        *reinterpret_cast<float2*>(values + chunk * 8) = {pair[0], pair[1]};
     }
   }
 }

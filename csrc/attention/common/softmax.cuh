@@ -137,7 +137,22 @@ EX_DEVICE float normalizer(const Params& params, const Work& work, int row, RowW
     decay = sink_leads ? lesser : 1;
     sum = sum * decay + (sink_leads ? 1 : lesser);
   }
-  return weight.sum == 0 ? 0 : decay * ptx::reciprocal_approx(sum);
+  return weight.sum == 0 ? 0 : decay * ptx::reciprocal_approx(sum) * params.value_scale;
+}
+
+// By one of the threads that finish a row. Its sink counts as a score, and a row without any gets -inf.
+EX_DEVICE void store_log_sum(const Params& params, const Work& work, int row, RowWeight weight) {
+  const LogSums& sums = params.log_sums;
+  if (!sums.data || row >= work.rows) return;
+  const int head = head_of(params, work, row);
+  float log_sum = weight.reference + __log2f(weight.sum);
+  if (params.scoring.sinks) {
+    const float sink = load_float(params.scoring.sinks, head) * kLog2E;
+    const float top = sink > log_sum ? sink : log_sum;
+    if (fabsf(top) < INFINITY) log_sum = __log2f(1 + ptx::exp2_approx(-fabsf(sink - log_sum))) + top;
+    if (top == INFINITY) log_sum = top;
+  }
+  sums.data[query_of(params, work, row) * sums.token_stride + head * sums.head_stride] = log_sum * (1 / kLog2E);
 }
 
 }  // namespace ex::attention

@@ -82,9 +82,13 @@ EX_DEVICE int head_of(const Params& params, const Work& work, int row) {
   return work.kv_head * params.group.value + params.group.remainder(work.first_row + row);
 }
 
+EX_DEVICE int query_of(const Params& params, const Work& work, int row) {
+  return work.first_query + params.group.quotient(work.first_row + row);
+}
+
 // In the query or the output; null past the work's rows.
 EX_DEVICE char* row_address(const Params& params, const HeadView& view, const Work& work, int row) {
-  const int query = work.first_query + params.group.quotient(work.first_row + row);
+  const int query = query_of(params, work, row);
   return row < work.rows ? view.data + query * view.token_stride + head_of(params, work, row) * view.head_stride
                          : nullptr;
 }

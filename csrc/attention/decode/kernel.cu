@@ -5,6 +5,8 @@
 // has read it, so two tiles are in flight; without, the values load while the keys are multiplied, and back. For each
 // work the block meets at __syncthreads: when thread 0 has chosen it, when warp 0 has loaded its queries, and before
 // the merge. A cluster's blocks then meet before and after they read each other's results.
+// Above head size 256, four warps take a quarter of the columns each, and add up each tile's scores at a named barrier.
+#include "attention/common/heads.cuh"
 #include "attention/common/key_loop.cuh"
 #include "attention/common/partial.cuh"
 #include "attention/decode/schedule.cuh"
@@ -14,45 +16,90 @@ namespace ex::attention {
 
 constexpr int kMaxCluster = 8;
 
-template <typename MmaType, int kSize>
+// A team of warps streams one run of tiles. It is a lone warp unless the head is sliced.
+template <typename MmaType, typename Heads>
 struct DecodeShape {
   using Mma = MmaType;
-  static constexpr int kHeadSize = kSize, kRowBlocks = 1, kSharingWarps = 1;
+  using Cache = typename Heads::Cache;
+  static constexpr int kHeadSize = Heads::kKeySize, kSlices = kHeadSize > 256 ? 4 : 1;
+  static constexpr int kKeySize = kHeadSize / kSlices, kValueSize = kKeySize, kRowBlocks = 1, kSharingWarps = 1;
   static constexpr bool kHoldsQueries = false;
-  // Turing's 64 KB hold two blocks of three warps, or one at the largest head size.
-  static constexpr int kWarps = Mma::kTier == 75 ? 3 : Mma::kTier == 70 || kSize == 256 ? 4 : 8;
-  static constexpr int kBlocksPerSm = 2;
-  static constexpr int kKeys = kSize == 64 ? 32 : 16, kKeyStep = kWarps * kKeys;
-  using Schedule = BalancedSchedule<kWarps, kKeys>;
+  // Turing's 64 KB hold two blocks of three warps, or one from head size 256 on.
+  static constexpr int kTeams = kSlices > 1                            ? (Mma::kTier == 75 ? 1 : 2)
+                                : Mma::kTier == 75                     ? 3
+                                : Mma::kTier == 70 || kHeadSize == 256 ? 4
+                                                                       : 8;
+  static constexpr int kWarps = kTeams * kSlices, kBlocksPerSm = kSlices > 1 ? 1 : 2;
+  // With cp.async an 8-bit cache stays so in shared memory, and twice the keys keep as many bytes in flight.
+  static constexpr int kKeys = kHeadSize == 64 || (Cache::kBytes == 1 && Mma::kTier >= 80) ? 32 : 16;
+  static constexpr int kKeyStep = kTeams * kKeys;
+  using Schedule = BalancedSchedule<kWarps, kTeams, kKeys>;
 
   struct Shared {
-    uint16_t queries[kDecodeRows * kSize];
+    uint16_t queries[kSlices][kDecodeRows * kKeySize];
     union {
-      uint16_t keys_and_values[2 * kKeys * kSize];
-      float out[kDecodeRows * kSize];
+      uint16_t keys_and_values[2 * (kHeadSize == 64 ? 32 : 16) * kKeySize];
+      float out[kDecodeRows * kValueSize];
     } warps[kWarps];
-    RowWeight warp_weights[kWarps][kDecodeRows];
+    RowWeight team_weights[kTeams][kDecodeRows];
     RowWeight block_weights[kDecodeRows];
     Work work;
     typename Schedule::State schedule;
+    float4 scores[kSlices > 1 ? kWarps : 1][kSlices > 1 ? kKeys / 8 : 1][kSlices > 1 ? 32 : 1];
 
     // Swizzled, since a warp writes the same columns of several rows.
-    EX_DEVICE float* out(int warp, int row, int column) {
-      return warps[warp].out + row * kSize + (column ^ row % 4 * 8);
+    EX_DEVICE float* out(int team, int row, int column) {
+      const int slice = kSlices > 1 ? column / kValueSize : 0;
+      return warps[team * kSlices + slice].out + row * kValueSize + ((column - slice * kValueSize) ^ row % 4 * 8);
     }
   };
-  static_assert(sizeof(Shared) <= (Mma::kTier == 75 ? 64 : 96) << 10, "too large for this tier's shared memory");
+  static_assert(sizeof(Shared) <= (Mma::kTier == 75   ? 64
+                                   : Mma::kTier == 70 ? 96
+                                                      : 99)
+                                      << 10,
+                "too large for this tier's shared memory");
+
+  static EX_DEVICE Shared& shared() {
+    extern __shared__ __align__(128) char bytes[];
+    return *reinterpret_cast<Shared*>(bytes);
+  }
+
+  static EX_DEVICE int slice() { return threadIdx.x / 32 % kSlices; }
+
+  // All the team's warps add in one order, so that they weigh their columns alike.
+  static EX_DEVICE void add_slices(float (&scores)[kKeys / 16][8]) {
+    const int team = threadIdx.x / 32 / kSlices;
+    const auto slot = [&](int slice, int i) { return &shared().scores[team * kSlices + slice][i][lane_index()]; };
+    ptx::barrier_sync(1 + team, kSlices * 32);  // the last tile's have been read
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      const float* own = &scores[i / 2][i % 2 * 4];
+      *slot(slice(), i) = {own[0], own[1], own[2], own[3]};
+    }
+    ptx::barrier_sync(1 + team, kSlices * 32);
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      float* sum = &scores[i / 2][i % 2 * 4];
+#pragma unroll
+      for (int other = 0; other < kSlices; ++other) {
+        const float4 part = *slot(other, i);
+        const float parts[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sum[j] = other == 0 ? parts[j] : sum[j] + parts[j];
+      }
+    }
+  }
 };
 
-// Leaves each warp's result in shared memory.
+// Leaves each team's result in shared memory.
 template <typename Shape>
 EX_DEVICE void attend(const Params& params, const Work& work, typename Shape::Shared& shared) {
   using Mma = typename Shape::Mma;
   using Loop = KeyLoop<Shape>;
-  const int warp = warp_index();
-  const typename Loop::Tile queries{ptx::shared_address(shared.queries)};
-  Loop loop(params, work, ptx::shared_address(&shared.warps[warp]), work.key_begin + warp * Shape::kKeys);
-  loop.begin(queries, 0, warp == 0);
+  const int warp = warp_index(), team = warp / Shape::kSlices, first_column = Shape::slice() * Shape::kValueSize;
+  const typename Loop::QueryTile queries{ptx::shared_address(shared.queries[Shape::slice()])};
+  Loop loop(params, work, ptx::shared_address(&shared.warps[warp]), work.key_begin + team * Shape::kKeys);
+  loop.begin(queries, 0, team == 0);
   __syncthreads();
   loop.run(queries, 0);
   __syncwarp();
@@ -61,12 +108,19 @@ EX_DEVICE void attend(const Params& params, const Work& work, typename Shape::Sh
     const RowWeight weight = loop.softmax[0].weight(r);
     const int row = Mma::row(r);
     if (row >= work.rows) continue;
-    if (Mma::column(0) == 0) shared.warp_weights[warp][row] = weight;
+    if (first_column + Mma::column(0) == 0) shared.team_weights[team][row] = weight;
+    // The swizzle repeats every 32 columns.
+    const auto place = [&](int chunk, int column) {
+      return shared.out(team, row, first_column + chunk * 8 % 32 + column) + chunk / 4 * 32;
+    };
 #pragma unroll
-    for (int chunk = 0; chunk < Shape::kHeadSize / 8; ++chunk) {
-      const float* pair = &loop.out[0][chunk / 2][chunk % 2 * 4 + 2 * r];
-      *reinterpret_cast<float2*>(shared.out(warp, row, chunk * 8 % 32 + Mma::column(0)) + chunk / 4 * 32) = {pair[0],
-                                                                                                             pair[1]};
+    for (int chunk = 0; chunk < Shape::kValueSize / 8; ++chunk) {
+      const float* sums = &loop.out[0][chunk / 2][chunk % 2 * 4 + 2 * r];
+      if constexpr (!Loop::kKeepsCodes) {
+        *reinterpret_cast<float2*>(place(chunk, Mma::column(0))) = {sums[0], sums[1]};
+      } else if (chunk % 2 == 0) {
+        *reinterpret_cast<float4*>(place(chunk, 2 * Mma::column(0))) = {sums[0], sums[4], sums[1], sums[5]};
+      }
     }
   }
 }
@@ -77,18 +131,18 @@ EX_DEVICE void for_each_run(const Params& params, const Work& work, int first, i
   constexpr int kRuns = Shape::kHeadSize / 4;
 #pragma unroll 1
   for (unsigned run = first; run < work.rows * kRuns; run += step) {
-    if (run % kRuns * 4 < params.head_size) body(run / kRuns, run % kRuns * 4);
+    if (run % kRuns * 4 < params.value_size) body(run / kRuns, run % kRuns * 4);
   }
 }
 
-// In a cluster, the block's result replaces that of its warp 0.
+// In a cluster, the block's result replaces that of its team 0.
 template <typename Shape>
-EX_DEVICE void merge_warps(const Params& params, const DecodePlan& plan, const Work& work,
+EX_DEVICE void merge_teams(const Params& params, const DecodePlan& plan, const Work& work,
                            typename Shape::Shared& shared) {
   for_each_run<Shape>(params, work, threadIdx.x, Shape::kWarps * 32, [&](int row, int column) {
-    const auto values = [&](int warp) { return reinterpret_cast<float4*>(shared.out(warp, row, column)); };
-    const Partial merged = merge_all<Shape::kWarps>(
-        0, Shape::kWarps, 1, [&](int warp) { return Partial{shared.warp_weights[warp][row], *values(warp)}; });
+    const auto values = [&](int team) { return reinterpret_cast<float4*>(shared.out(team, row, column)); };
+    const Partial merged = merge_all<Shape::kTeams>(
+        0, Shape::kTeams, 1, [&](int team) { return Partial{shared.team_weights[team][row], *values(team)}; });
     if (work.pieces == 1) {
       merged.finish<typename Shape::Mma::Element>(params, work, row, column);
     } else if (plan.cluster == 0) {
@@ -120,8 +174,7 @@ template <typename Shape>
 __global__ void __launch_bounds__(Shape::kWarps * 32, Shape::kBlocksPerSm)
     decode_kernel(const __grid_constant__ Params params, const __grid_constant__ DecodePlan plan) {
   if constexpr (builds_tier(Shape::Mma::kTier)) {
-    extern __shared__ __align__(128) char bytes[];
-    auto& shared = *reinterpret_cast<typename Shape::Shared*>(bytes);
+    auto& shared = Shape::shared();
     ptx::begin_kernel();
     if (plan.cluster == 0) Shape::Schedule::begin(shared.schedule, params, plan);
     while (true) {
@@ -136,7 +189,7 @@ __global__ void __launch_bounds__(Shape::kWarps * 32, Shape::kBlocksPerSm)
       if (shared.work.rows == 0) return;
       attend<Shape>(params, shared.work, shared);
       __syncthreads();
-      merge_warps<Shape>(params, plan, shared.work, shared);
+      merge_teams<Shape>(params, plan, shared.work, shared);
       if (plan.cluster > 1) merge_cluster<Shape>(params, shared.work, shared);
       if (plan.cluster > 0) return;
       __syncthreads();
@@ -157,7 +210,7 @@ static int choose_cluster(const Params& params, const Device& device, int block_
   const int keys = most_visible_keys(params), most = device.tier == Tier::kSm90 ? kMaxCluster : 1;
   int cluster = 1;
   while (cluster < most && units * cluster * 2 <= device.sm_count && cluster * block_keys < keys) cluster *= 2;
-  const int64_t piece_bytes = int64_t{keys} / cluster * params.head_size * 4;
+  const int64_t piece_bytes = int64_t{keys} / cluster * token_bytes(params);
   // Half the SMs can draw nearly all the bandwidth.
   if (20 * units * cluster < 9 * device.sm_count) return piece_bytes <= kShortPieceBytes ? cluster : 0;
   return params.sequences == 1 || piece_bytes <= 2 * kShortPieceBytes ? cluster : 0;
@@ -186,8 +239,9 @@ void launch_decode(const Params& params, const Stream& stream, const Allocate& a
 
 void run_decode(const Params& params, const Stream& stream, const Allocate& allocate) {
   dispatch_mma(stream.device, params.dtype, [&](auto mma) {
-    dispatch_head_size(params.head_size,
-                       [&](auto size) { launch_decode<DecodeShape<decltype(mma), size()>>(params, stream, allocate); });
+    dispatch_heads(params, [&](auto heads) {
+      launch_decode<DecodeShape<decltype(mma), decltype(heads)>>(params, stream, allocate);
+    });
   });
 }
 

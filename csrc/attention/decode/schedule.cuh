@@ -16,10 +16,10 @@ struct DecodePlan {
 // A block's first and last unit may be shared with its neighbours. Block b puts a unit's first piece in partial
 // gridDim.x + b and any other piece in partial b. The merge kernel gets the shorter of two lists: every unit, or the
 // last unit that each block began.
-template <int kWarps, int kTileKeys>
+template <int kWarps, int kTeams, int kTileKeys>
 class BalancedSchedule {
-  static constexpr int kUnitCost = 2 * kWarps;  // in tiles: of filling the pipeline and merging the warps
-  static constexpr int kLeastShare = 3 * kWarps;
+  static constexpr int kUnitCost = 2 * kTeams;  // in tiles: of filling the pipeline and merging the warps
+  static constexpr int kLeastShare = 3 * kTeams;
 
  public:
   // Only thread 0 touches this after begin(). It is in shared memory to spare the main loop's registers.

@@ -75,7 +75,7 @@ WorkList plan_prefill(const Params& params, const PrefillTile& tile, const Strea
   const int rows = std::min<int64_t>(tile.rows, int64_t{params.total_queries} * params.group.value);
   WorkList list = allocate_works(params, count, splits > 1 ? count : 0, rows, allocate);
   list.splits = splits;
-  const int cached_keys = stream.device.l2_bytes / 3 / (4 * params.head_size);
+  const int cached_keys = stream.device.l2_bytes / 3 / token_bytes(params);
   launch(plan_kernel, {dim3(ceil_div(count, kThreads)), dim3(kThreads)}, stream, params, list, tile, cached_keys);
   return list;
 }

@@ -15,7 +15,7 @@ struct KnownDType {
   int bytes;
 };
 
-// The first seven are in the order of DType; the rest only lend their names to error messages.
+// The first eight are in the order of DType; the rest only lend their names to error messages.
 const std::vector<KnownDType>& known_dtypes() {
   static const std::vector<KnownDType> table{
       {aoti_torch_dtype_float16(), DType::kFloat16, "float16", 2},
@@ -25,10 +25,10 @@ const std::vector<KnownDType>& known_dtypes() {
       {aoti_torch_dtype_int32(), DType::kInt32, "int32", 4},
       {aoti_torch_dtype_int64(), DType::kInt64, "int64", 8},
       {aoti_torch_dtype_uint8(), DType::kUInt8, "uint8", 1},
+      {aoti_torch_dtype_float8_e4m3fn(), DType::kFloat8, "float8_e4m3fn", 1},
       {aoti_torch_dtype_int8(), DType::kOther, "int8", 1},
       {aoti_torch_dtype_int16(), DType::kOther, "int16", 2},
       {aoti_torch_dtype_bool(), DType::kOther, "bool", 1},
-      {aoti_torch_dtype_float8_e4m3fn(), DType::kOther, "float8_e4m3fn", 1},
       {aoti_torch_dtype_float8_e5m2(), DType::kOther, "float8_e5m2", 1},
       {aoti_torch_dtype_complex64(), DType::kOther, "complex64", 8},
   };

@@ -3,72 +3,91 @@
 // There is one buffer for keys and one for values, and every thread loads (common/key_loop.cuh). Schedule, for a tile:
 //   wait for the keys; __syncthreads; start the values' load; multiply by the keys;
 //   wait for the values; __syncthreads; start the next keys' load; softmax; multiply by the values.
+#include "attention/common/heads.cuh"
 #include "attention/common/key_loop.cuh"
 #include "attention/common/partial.cuh"
 
 namespace ex::attention {
 
 struct Tiling {
-  int warps, warp_rows, keys, blocks_per_sm;
+  int warps;  // of each slice
+  int warp_rows, keys, blocks_per_sm;
   bool holds_queries;
 };
 
-constexpr Tiling tiling_for(int tier, int head_size) {
+constexpr Tiling tiling_for(int tier, int key_size) {
   if (tier == 70) {
-    if (head_size == 64) return {4, 32, 64, 2, false};
-    if (head_size == 128) return {4, 32, 32, 2, false};
-    return {8, 16, 32, 1, false};
+    if (key_size == 64) return {4, 32, 64, 2, false};
+    if (key_size == 128) return {4, 32, 32, 2, false};
+    if (key_size == 192) return {8, 16, 64, 1, false};
+    if (key_size == 256) return {8, 16, 32, 1, false};
+    return {4, 16, 16, 1, false};
   }
   if (tier == 75) {
-    if (head_size == 64) return {4, 32, 64, 2, true};
-    if (head_size == 128) return {8, 16, 64, 1, true};
-    return {4, 16, 32, 1, false};
+    if (key_size == 64) return {4, 32, 64, 2, true};
+    if (key_size == 128) return {8, 16, 64, 1, true};
+    if (key_size == 192) return {4, 16, 64, 1, false};
+    if (key_size == 256) return {4, 16, 32, 1, false};
+    return {2, 16, 16, 1, false};
   }
-  if (head_size == 64) return {4, 32, 128, 2, false};
-  if (head_size == 128) return {4, 32, 64, 2, false};
-  return {4, 16, 64, 2, false};
+  if (key_size == 64) return {4, 32, 128, 2, false};
+  if (key_size == 128) return {4, 32, 64, 2, false};
+  if (key_size == 192) return {4, 32, 32, 2, false};
+  if (key_size == 256) return {4, 16, 64, 2, false};
+  return {4, 16, 16, 1, false};
 }
 
-template <typename MmaType, int kSize>
+template <typename MmaType, typename Heads>
 struct PrefillShape {
   using Mma = MmaType;
-  static constexpr Tiling kTiling = tiling_for(Mma::kTier, kSize);
-  static constexpr int kHeadSize = kSize, kSharingWarps = kTiling.warps, kBlocksPerSm = kTiling.blocks_per_sm;
+  using Cache = typename Heads::Cache;
+  static constexpr Tiling kTiling = tiling_for(Mma::kTier, Heads::kKeySize);
+  static constexpr int kSlices = ceil_div(Heads::kValueSize, 256);
+  static constexpr int kKeySize = Heads::kKeySize / kSlices, kValueSize = Heads::kValueSize / kSlices;
+  static constexpr int kSharingWarps = kTiling.warps, kBlocksPerSm = kTiling.blocks_per_sm;
+  static constexpr int kThreads = kSlices * kSharingWarps * 32;
   static constexpr int kWarpRows = kTiling.warp_rows, kRowBlocks = kWarpRows / 16, kRows = kSharingWarps * kWarpRows;
   static constexpr int kKeys = kTiling.keys, kKeyStep = kKeys;
   static constexpr bool kHoldsQueries = kTiling.holds_queries;
-  static constexpr int kQueryBytes = kRows * kSize * 2, kSharedBytes = kQueryBytes + 2 * kKeys * kSize * 2;
+  static constexpr int kQueryBytes = kRows * kKeySize * 2;
+  static constexpr int kSliceBytes = kQueryBytes + kKeys * (kKeySize + kValueSize) * 2;
+  static constexpr int kSharedBytes = kSlices * kSliceBytes;
   static_assert(kSharedBytes <= (Mma::kTier == 75 ? 64 : 96) << 10, "too large for this tier's shared memory");
+
+  static EX_DEVICE int slice() { return kSlices == 1 ? 0 : threadIdx.x / (kSharingWarps * 32); }
 };
 
 // Through the warp's part of the query tile, so that the stores are 16 bytes wide.
 template <typename Shape>
 EX_DEVICE void store_rows(KeyLoop<Shape>& loop, const Params& params, const Work& work, int first_row,
-                          SharedTile<Shape::kHeadSize> tile) {
+                          SharedTile<Shape::kKeySize> tile) {
   using Mma = typename Shape::Mma;
-  using Layout = RowLayout<Shape::kWarpRows, Shape::kHeadSize, 1>;
+  using Layout = RowLayout<Shape::kWarpRows, Shape::kValueSize, 1>;
+  const int column = Shape::slice() * Shape::kValueSize;
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 2 * Shape::kRowBlocks; ++i) {
     const int m = i / 2, r = i % 2, row = m * 16 + Mma::row(r);
-    const float scale = normalizer(params, work, first_row + row, loop.softmax[m].weight(r));
+    const RowWeight weight = loop.softmax[m].weight(r);
+    const float scale = normalizer(params, work, first_row + row, weight);
 #pragma unroll
-    for (int chunk = 0; chunk < Shape::kHeadSize / 8; ++chunk) {
+    for (int chunk = 0; chunk < Shape::kValueSize / 8; ++chunk) {
       const float* pair = &loop.out[m][chunk / 2][chunk % 2 * 4 + 2 * r];
       ptx::store_shared(tile.chunk(row, chunk) + Mma::column(0) * 2,
                         pack_pair<typename Mma::Element>(pair[0] * scale, pair[1] * scale));
     }
+    if (column + Mma::column(0) == 0) store_log_sum(params, work, first_row + row, weight);
   }
   __syncwarp();
-  Layout::for_each_chunk(row_address(params, params.out, work, first_row + Layout::own_row()), params.head_size,
-                         [&](int i, char* address, bool valid) {
-                           const uint4 values = ptx::load_shared(Layout::place(tile, i));
-                           if (valid) __stwb(reinterpret_cast<uint4*>(address), values);
-                         });
+  char* own_address = row_address(params, params.out.from_byte(column * 2), work, first_row + Layout::own_row());
+  Layout::for_each_chunk(own_address, params.value_size - column, [&](int i, char* address, bool valid) {
+    const uint4 values = ptx::load_shared(Layout::place(tile, i));
+    if (valid) __stwb(reinterpret_cast<uint4*>(address), values);
+  });
 }
 
 template <typename Shape>
-__global__ void __launch_bounds__(Shape::kSharingWarps * 32, Shape::kBlocksPerSm)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     prefill_kernel(const __grid_constant__ Params params, const __grid_constant__ WorkList list) {
   // Hopper has its own kernel.
   if constexpr (EX_TIER == Shape::Mma::kTier) {
@@ -78,9 +97,10 @@ __global__ void __launch_bounds__(Shape::kSharingWarps * 32, Shape::kBlocksPerSm
     const Work work = list.works[blockIdx.x];
     if (work.rows == 0) return;
 
-    const int first_row = warp_index() * Shape::kWarpRows;
-    const typename Loop::Tile queries{ptx::shared_address(shared) + first_row * Loop::Tile::kRowBytes};
-    Loop loop(params, work, ptx::shared_address(shared) + Shape::kQueryBytes, work.key_begin);
+    const int first_row = (warp_index() - Shape::slice() * Shape::kSharingWarps) * Shape::kWarpRows;
+    const uint32_t buffers = ptx::shared_address(shared) + Shape::slice() * Shape::kSliceBytes;
+    const typename Loop::QueryTile queries{buffers + first_row * Loop::QueryTile::kRowBytes};
+    Loop loop(params, work, buffers + Shape::kQueryBytes, work.key_begin);
     loop.begin(queries, first_row, true);
     __syncwarp();
     loop.run(queries, first_row);
@@ -89,7 +109,8 @@ __global__ void __launch_bounds__(Shape::kSharingWarps * 32, Shape::kBlocksPerSm
     if (reread.pieces == 1) return store_rows(loop, params, reread, first_row, queries);
 #pragma unroll
     for (int m = 0; m < Shape::kRowBlocks; ++m) {
-      store_partial_rows(loop.out[m], loop.softmax[m], params, list.partials, reread, first_row + m * 16);
+      store_partial_rows(loop.out[m], loop.softmax[m], params, list.partials, reread, first_row + m * 16,
+                         Shape::slice() * Shape::kValueSize);
     }
   } else {
     __trap();
@@ -100,15 +121,14 @@ template <typename Shape>
 void launch_prefill(const Params& params, const Stream& stream, const Allocate& allocate) {
   const int resident = resident_blocks(stream.device, Shape::kBlocksPerSm, Shape::kSharedBytes);
   const WorkList list = plan_prefill(params, {Shape::kRows, Shape::kKeys, resident}, stream, allocate);
-  launch(prefill_kernel<Shape>, {dim3(list.count), dim3(Shape::kSharingWarps * 32), Shape::kSharedBytes}, stream,
-         params, list);
+  launch(prefill_kernel<Shape>, {dim3(list.count), dim3(Shape::kThreads), Shape::kSharedBytes}, stream, params, list);
   finish_prefill(params, list, stream);
 }
 
 void run_prefill_mma(const Params& params, const Stream& stream, const Allocate& allocate) {
   dispatch_mma(stream.device, params.dtype, [&](auto mma) {
-    dispatch_head_size(params.head_size, [&](auto size) {
-      launch_prefill<PrefillShape<decltype(mma), size()>>(params, stream, allocate);
+    dispatch_prefill_heads(params, [&](auto heads) {
+      launch_prefill<PrefillShape<decltype(mma), decltype(heads)>>(params, stream, allocate);
     });
   });
 }

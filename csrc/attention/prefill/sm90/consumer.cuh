@@ -32,7 +32,8 @@ class Consumer {
   using T = typename Shape::Element;
   using WarpMma = Mma<80, T>;  // a warp's part of a wgmma is laid out like its 16x16 steps
   using Shared = Sm90Shared<Shape>;
-  static constexpr int kKeys = Shape::kKeys, kKeyBlocks = kKeys / 16, kHeadBlocks = Shape::kHeadSize / 16;
+  static constexpr int kKeys = Shape::kKeys, kKeyBlocks = kKeys / 16;
+  static constexpr int kQueryBlocks = Shape::kKeySize / 16, kOutBlocks = Shape::kValueSize / 16;
 
  public:
   EX_DEVICE Consumer(const Params& params, bool gathered)
@@ -86,7 +87,7 @@ class Consumer {
     if constexpr (Shape::kHoldsQueries) {
       const auto tile = tile_of(Shared::queries(group_)[work_]);
 #pragma unroll
-      for (int d = 0; d < kHeadBlocks; ++d) {
+      for (int d = 0; d < kQueryBlocks; ++d) {
         held_[d] = WarpMma::load_a(SharedTile<64>{tile.base + d / 4 * tile.kPanelBytes}, first_row_ % 64, d % 4 * 16);
       }
       Shared::queries(group_)[work_].release_own();
@@ -114,7 +115,7 @@ class Consumer {
     wait_for_turn();
     ptx::wgmma_fence();
 #pragma unroll
-    for (int d = 0; d < kHeadBlocks; ++d) {
+    for (int d = 0; d < kQueryBlocks; ++d) {
       const uint64_t b_step = advance(b, d / 4 * keys.kPanelBytes + d % 4 * 32);
       if constexpr (Shape::kHoldsQueries) {
         ptx::Wgmma<kKeys>::template from_registers<T>(scores_[0], held_[d].r, b_step, d > 0);
@@ -134,8 +135,8 @@ class Consumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int n = 0; n < kKeyBlocks; ++n) {
-      ptx::Wgmma<Shape::kHeadSize>::template from_registers<T, true>(out_[0], weights_[n].r, advance(b, n * 16 * 128),
-                                                                     accumulate || n > 0);
+      ptx::Wgmma<Shape::kValueSize>::template from_registers<T, true>(out_[0], weights_[n].r, advance(b, n * 16 * 128),
+                                                                      accumulate || n > 0);
     }
     ptx::wgmma_commit();
   }
@@ -158,7 +159,7 @@ class Consumer {
 
   EX_DEVICE void finish_values(int tiles_back = 1) {
     ptx::wgmma_wait<0>();
-    ptx::pin_accumulators<Shape::kHeadSize / 2>(out_[0]);
+    ptx::pin_accumulators<Shape::kValueSize / 2>(out_[0]);
     Shared::values()[tile_ - tiles_back].release();
   }
 
@@ -178,10 +179,12 @@ class Consumer {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first_row_ + WarpMma::row(r), column = lane_index() % 4 * 8;
-      const float scale = normalizer(params_, work, row, softmax.weight(r));
+      const RowWeight weight = softmax.weight(r);
+      const float scale = normalizer(params_, work, row, weight);
+      if (column == 0) store_log_sum(params_, work, row, weight);
       char* address = row_address(params_, params_.out, work, row);
 #pragma unroll
-      for (int block = 0; block < kHeadBlocks; block += 2) {
+      for (int block = 0; block < kOutBlocks; block += 2) {
         uint32_t words[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -189,7 +192,7 @@ class Consumer {
           words[i] = pack_pair<T>(pair[0] * scale, pair[1] * scale);
         }
         transpose_in_quad(words);
-        if (address && block * 16 + column < params_.head_size) {
+        if (address && block * 16 + column < params_.value_size) {
           __stwb(reinterpret_cast<uint4*>(address + column * 2 + block * 32), {words[0], words[1], words[2], words[3]});
         }
       }
@@ -203,8 +206,8 @@ class Consumer {
   int key_, key_end_;
   OnlineSoftmax<WarpMma> softmax_;
   float scores_[kKeyBlocks][8];
-  typename WarpMma::A weights_[kKeyBlocks], held_[kHeadBlocks];
-  float out_[kHeadBlocks][8];
+  typename WarpMma::A weights_[kKeyBlocks], held_[kQueryBlocks];
+  float out_[kOutBlocks][8];
 };
 
 }  // namespace ex::attention

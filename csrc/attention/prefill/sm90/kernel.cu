@@ -3,24 +3,27 @@
 // Queries (one ring for each consumer), keys and values pass through rings of stages (tile/stage_ring.cuh). Schedule:
 //   producer  claims a work, and shares it among its warps behind kProducerBarrier. It then loads the queries, which
 //             publish the work, and keys n, values n - 1, keys n + 1 and so on, each after a wait on that stage's
-//             `empty`. Packed keys come by TMA, and paged ones by cp.async from all 128 threads.
+//             `empty`. Packed keys come by TMA, and paged or 8-bit ones by cp.async from all 128 threads.
 //   consumer  waits on `full` of keys n, then for its turn, a named barrier from kFirstTurnBarrier on. It starts the
 //             scores, waits on `full` of values n - 1, starts their product, and passes the turn to the next consumer.
 //             It releases the keys before the softmax, and the values after it.
+#include "attention/common/heads.cuh"
 #include "attention/prefill/sm90/consumer.cuh"
 #include "attention/prefill/sm90/producer.cuh"
 
 namespace ex::attention {
 
-template <typename T, int kSize>
+template <typename T, typename Heads>
 struct Sm90Shape {
   using Element = T;
-  static constexpr int kHeadSize = kSize;
+  using Cache = typename Heads::Cache;
+  // Registers hold 256 columns of the output, so wider values take two launches.
+  static constexpr int kKeySize = Heads::kKeySize, kValueSize = std::min(Heads::kValueSize, 256);
   // At head size 64 the softmax takes as long as the products, and a third group keeps both units busy.
-  static constexpr int kGroups = kSize == 64 ? 3 : 2;
-  static constexpr int kKeys = kSize == 256 ? 64 : 128;
-  static constexpr bool kHoldsQueries = kSize == 128;  // in registers, which the other sizes have none left for
-  static constexpr int kKeyStages = kSize == 64 ? 4 : 2, kQueryStages = kSize == 64 ? 2 : 1;
+  static constexpr int kGroups = kKeySize == 64 ? 3 : 2;
+  static constexpr int kKeys = kKeySize == 512 ? 32 : kKeySize == 256 ? 64 : 128;
+  static constexpr bool kHoldsQueries = kKeySize == 128;  // in registers, which the other sizes have none left for
+  static constexpr int kKeyStages = kKeySize == 64 ? 4 : 2, kQueryStages = kKeySize == 64 ? 2 : 1;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32, kConsumerRegisters = kGroups == 2 ? 232 : 160;
 };
@@ -41,7 +44,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   ptx::begin_kernel();
   if (warp_index() < 4) {
     ptx::shrink_registers<Shape::kProducerRegisters>();
-    if (maps.used) {
+    if constexpr (Shape::Cache::kBytes == 1) {
+      produce<Shape>(params, list, GatherSource<Shape>{params});
+    } else if (maps.used) {
       produce<Shape>(params, list, TensorSource<Shape>{params, maps});
     } else {
       produce<Shape>(params, list, GatherSource<Shape>{params});
@@ -65,9 +70,9 @@ template <typename Shape>
 void launch_prefill_sm90(const Params& params, const Stream& stream, const Allocate& allocate) {
   const Device& device = stream.device;
   KeyMaps maps{};
-  if (suits_tensor_map(params, params.key) && suits_tensor_map(params, params.value)) {
-    maps = {make_key_map(params, params.key, Shape::kKeys, device),
-            make_key_map(params, params.value, Shape::kKeys, device), true};
+  if (Shape::Cache::kBytes == 2 && suits_tensor_map(params, params.key) && suits_tensor_map(params, params.value)) {
+    maps = {make_key_map(params, params.key, params.key_size, Shape::kKeys, device),
+            make_key_map(params, params.value, params.value_size, Shape::kKeys, device), true};
   }
   const PrefillTile tile{Shape::kGroups * kGroupRows, Shape::kKeys, device.sm_count};
   const WorkList list = plan_prefill(params, tile, stream, allocate);
@@ -79,8 +84,15 @@ void launch_prefill_sm90(const Params& params, const Stream& stream, const Alloc
 
 void run_prefill_sm90(const Params& params, const Stream& stream, const Allocate& allocate) {
   dispatch_half(params.dtype, [&](auto zero) {
-    dispatch_head_size(params.head_size, [&](auto size) {
-      launch_prefill_sm90<Sm90Shape<decltype(zero), size()>>(params, stream, allocate);
+    dispatch_prefill_heads(params, [&](auto heads) {
+      using Shape = Sm90Shape<decltype(zero), decltype(heads)>;
+      for (int column = 0; column < params.value_size; column += Shape::kValueSize) {
+        Params part = params;
+        part.value = params.value.from_byte(column * Shape::Cache::kBytes);
+        part.out = params.out.from_byte(column * 2);
+        part.value_size = std::min(params.value_size - column, +Shape::kValueSize);
+        launch_prefill_sm90<Shape>(part, stream, allocate);
+      }
     });
   });
 }

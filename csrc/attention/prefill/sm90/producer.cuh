@@ -13,9 +13,10 @@ struct KeyMaps {
   bool used;
 };
 
-inline CUtensorMap make_key_map(const Params& params, const HeadView& view, int tile_keys, const Device& device) {
+inline CUtensorMap make_key_map(const Params& params, const HeadView& view, int size, int tile_keys,
+                                const Device& device) {
   return make_tensor_map(device, view.data,
-                         {{params.head_size, 1, 64},
+                         {{size, 1, 64},
                           {params.key_capacity, view.token_stride / 2, tile_keys},
                           {params.kv_heads, view.head_stride / 2, 1}});
 }
@@ -43,9 +44,9 @@ struct TensorSource {
       gather_last_values(tile_of(ring[n]), place);
       if (ptx::elect_lane()) ptx::mbarrier_arrive(ring[n].full_barrier());
     } else if (ptx::elect_lane()) {
-      ptx::mbarrier_arrive_expecting(ring[n].full_barrier(), Shape::kKeys * Shape::kHeadSize * 2);
+      ptx::mbarrier_arrive_expecting(ring[n].full_barrier(), Ring::kStageBytes);
 #pragma unroll
-      for (int panel = 0; panel < Shape::kHeadSize / 64; ++panel) {
+      for (int panel = 0; panel < Ring::kWidth / 64; ++panel) {
         ptx::copy_box(tile_of(ring[n]).base + panel * Ring::Tile::kPanelBytes, kValues ? maps.value : maps.key,
                       ring[n].full_barrier(), panel * 64, place.token, place.kv_head);
       }
@@ -57,13 +58,14 @@ struct TensorSource {
   // come.
   template <typename Tile>
   EX_DEVICE void gather_last_values(Tile tile, const Place& place) const {
-    using Layout = RowLayout<16, Shape::kHeadSize, 1>;
+    using Layout = RowLayout<16, Shape::kValueSize, 1>;
     Gather<Layout, true> gather;
 #pragma unroll 1
     for (int first = 0; first < Shape::kKeys; first += 16) {
       const int row = first + Layout::own_row();
       const KeyPlace key{0, row < place.left ? place.token + row : -1};
-      gather.start(Tile{tile.chunk(first, 0)}, key_address(params, params.value, place.kv_head, key), params.head_size);
+      gather.start(Tile{tile.chunk(first, 0)}, key_address(params, params.value, place.kv_head, key),
+                   params.value_size);
     }
     gather.commit();
     gather.template finish<0>(tile);
@@ -72,27 +74,53 @@ struct TensorSource {
   }
 };
 
-// Pages of any size: the whole warpgroup gathers each tile.
+// Pages of any size: the whole warpgroup gathers each tile. A tile of an 8-bit cache lands in its own stage, and is
+// widened there once the next load is on its way. No wait for an empty stage needs the tile that is held back so.
 template <typename Shape>
 struct GatherSource {
-  using Layout = RowLayout<Shape::kKeys, Shape::kHeadSize, 4>;
+  using Cache = typename Shape::Cache;
+  template <int kColumns>
+  using Layout = RowLayout<Shape::kKeys, kColumns, 4>;
   struct Place {
     int kv_head;
     KeyPlace key;
   };
 
   const Params& params;
+  uint32_t held_begin = 0, held_end = 0, held_barrier = 0;
 
   EX_DEVICE Place locate(const Work& work, int key) const {
-    return {work.kv_head, locate_key(params, work, key + Layout::own_row())};
+    return {work.kv_head, locate_key(params, work, key + Layout<64>::own_row())};
   }
 
   template <bool kValues, typename Ring>
-  EX_DEVICE void load(Ring ring, uint32_t n, const Place& place) const {
+  EX_DEVICE void load(Ring ring, uint32_t n, const Place& place) {
     char* address = key_address(params, kValues ? params.value : params.key, place.kv_head, place.key);
     ring[n].wait_until_empty();
-    Gather<Layout, true>().start(tile_of(ring[n]), address, params.head_size);
-    ptx::mbarrier_arrive_after_copies(ring[n].full_barrier());
+    Gather<Layout<Ring::kWidth>, true, Cache>().start(tile_of(ring[n]), address,
+                                                      kValues ? params.value_size : params.key_size);
+    if constexpr (Cache::kBytes == 1) {
+      ptx::commit_copies();
+      ptx::wait_for_copies<1>();
+      publish();
+      held_begin = ring[n].address();
+      held_end = held_begin + Ring::kStageBytes;
+      held_barrier = ring[n].full_barrier();
+    } else {
+      ptx::mbarrier_arrive_after_copies(ring[n].full_barrier());
+    }
+  }
+
+  // The tile that was held back, whose copies have landed. A thread has one chunk in every 16 rows of each panel.
+  EX_DEVICE void publish() const {
+    constexpr int kStep = 16 * 128, kBatch = 4;
+    if (held_begin == held_end) return;
+#pragma unroll 1
+    for (uint32_t chunk = Layout<64>::place(SharedTile<64>{held_begin}, 0); chunk < held_end; chunk += kBatch * kStep) {
+      widen_in_place<Cache, typename Shape::Element, kBatch>([&](int i) { return chunk + i * kStep; });
+    }
+    ptx::fence_async_proxy();
+    ptx::mbarrier_arrive(held_barrier);
   }
 };
 
@@ -112,13 +140,13 @@ EX_DEVICE void fetch_work(Work& target, const WorkList& list, int index) {
 
 template <typename Shape>
 EX_DEVICE void load_queries(const Params& params, const Work& work, uint32_t n) {
-  using Layout = RowLayout<kGroupRows, Shape::kHeadSize, 4>;
+  using Layout = RowLayout<kGroupRows, Shape::kKeySize, 4>;
 #pragma unroll 1
   for (int group = 0; group < Shape::kGroups; ++group) {
     const auto ring = Sm90Shared<Shape>::queries(group);
     char* address = row_address(params, params.query, work, group * kGroupRows + Layout::own_row());
     ring[n].wait_until_empty();
-    Gather<Layout, true>().start(tile_of(ring[n]), address, params.head_size);
+    Gather<Layout, true>().start(tile_of(ring[n]), address, params.key_size);
     ptx::mbarrier_arrive_after_copies(ring[n].full_barrier());
     if (threadIdx.x == 0) ptx::mbarrier_arrive(ring[n].full_barrier());  // for the work itself
   }
@@ -128,13 +156,13 @@ EX_DEVICE void load_queries(const Params& params, const Work& work, uint32_t n) 
 template <typename Shape>
 EX_DEVICE void prefetch_queries(const Params& params, const Work& work) {
   const char* address = row_address(params, params.query, work, threadIdx.x);
-  for (int byte = 0; address && byte < params.head_size * 2; byte += 128) ptx::prefetch_l2(address + byte);
+  for (int byte = 0; address && byte < params.key_size * 2; byte += 128) ptx::prefetch_l2(address + byte);
 }
 
 // Loads in the order of use, in which a tile's values follow the next tile's keys, from one work to the next too.
 // A work without keys still gets one tile, which is all masked.
 template <typename Shape, typename Source>
-EX_DEVICE void produce(const Params& params, const WorkList& list, const Source& source) {
+EX_DEVICE void produce(const Params& params, const WorkList& list, Source source) {
   using Shared = Sm90Shared<Shape>;
   constexpr bool kQueriesGoFirst = Shape::kQueryStages > 1 || Shape::kHoldsQueries;  // their buffer is free early
   typename Source::Place previous{};
@@ -170,6 +198,7 @@ EX_DEVICE void produce(const Params& params, const WorkList& list, const Source&
   }
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
+  if constexpr (Shape::Cache::kBytes == 1) source.publish();
 }
 
 }  // namespace ex::attention

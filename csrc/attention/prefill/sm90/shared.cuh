@@ -27,13 +27,14 @@ struct PanelTile {
 template <int kStages, int kRows, int kColumns>
 struct TileStages {
   using Tile = PanelTile<kRows>;
-  static constexpr int kBytes = kStages * kRows * kColumns * 2, kBarrierBytes = kStages * 16;
+  static constexpr int kWidth = kColumns, kStageBytes = kRows * kColumns * 2;
+  static constexpr int kBytes = kStages * kStageBytes, kBarrierBytes = kStages * 16;
 
   uint32_t buffers, barriers;
 
   static EX_DEVICE int stages() { return kStages; }
   static EX_DEVICE int cluster() { return 1; }
-  EX_DEVICE uint32_t buffer(int stage) const { return buffers + stage * (kBytes / kStages); }
+  EX_DEVICE uint32_t buffer(int stage) const { return buffers + stage * kStageBytes; }
   EX_DEVICE uint32_t full(int stage) const { return barriers + stage * 16; }
   EX_DEVICE uint32_t empty(int stage) const { return full(stage) + 8; }
 };
@@ -43,16 +44,19 @@ EX_DEVICE typename Stages::Tile tile_of(const StageRing<Stages>& position) {
   return {position.address()};
 }
 
-// Shape gives kHeadSize, kGroups (of consumers), kKeys (of a tile), kKeyStages, kQueryStages and kHoldsQueries.
+// Shape gives kKeySize, kValueSize, kGroups (of consumers), kKeys (of a tile), kKeyStages, kQueryStages and
+// kHoldsQueries.
 template <typename Shape>
 class Sm90Shared {
-  using Keys = StageRing<TileStages<Shape::kKeyStages, Shape::kKeys, Shape::kHeadSize>>;
-  using Queries = StageRing<TileStages<Shape::kQueryStages, kGroupRows, Shape::kHeadSize>>;
+  using Keys = StageRing<TileStages<Shape::kKeyStages, Shape::kKeys, Shape::kKeySize>>;
+  using Values = StageRing<TileStages<Shape::kKeyStages, Shape::kKeys, Shape::kValueSize>>;
+  using Queries = StageRing<TileStages<Shape::kQueryStages, kGroupRows, Shape::kKeySize>>;
   // The producer lists a work before it waits for room for its queries, and a consumer finishes a work after it has
   // started the next.
   static constexpr int kWorkEntries = 8;
   static_assert(kWorkEntries >= Shape::kQueryStages + 3, "a work would be overwritten while it is read");
-  static constexpr int kWorksAt = 2 * Keys::kBytes + Shape::kGroups * Queries::kBytes;
+  static constexpr int kQueriesAt = Keys::kBytes + Values::kBytes;
+  static constexpr int kWorksAt = kQueriesAt + Shape::kGroups * Queries::kBytes;
   static constexpr int kBarriersAt = kWorksAt + kWorkEntries * sizeof(Work);
 
  public:
@@ -60,11 +64,11 @@ class Sm90Shared {
   static_assert(kBytes <= 227 << 10, "too large for Hopper's shared memory");
 
   static EX_DEVICE Keys keys() { return {{address(0), address(kBarriersAt)}}; }
-  static EX_DEVICE Keys values() { return {{address(Keys::kBytes), address(kBarriersAt + Keys::kBarrierBytes)}}; }
+  static EX_DEVICE Values values() { return {{address(Keys::kBytes), address(kBarriersAt + Keys::kBarrierBytes)}}; }
 
   // A work is published with its queries.
   static EX_DEVICE Queries queries(int group) {
-    return {{address(2 * Keys::kBytes + group * Queries::kBytes),
+    return {{address(kQueriesAt + group * Queries::kBytes),
              address(kBarriersAt + 2 * Keys::kBarrierBytes + group * Queries::kBarrierBytes)}};
   }
 
