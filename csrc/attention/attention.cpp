@@ -46,6 +46,7 @@ WorkList allocate_works(const Params& params, int works, int partials, int rows,
 }
 
 void finish_prefill(const Params& params, const WorkList& list, const Stream& stream) {
+  if (list.front > 0) return merge_pieces(params, {list.works, list.front, 1, 0, 0, list.partials}, stream);
   if (list.splits == 1) return;
   merge_pieces(params, {list.works, list.count / list.splits, list.splits, 0, list.splits, list.partials}, stream);
 }

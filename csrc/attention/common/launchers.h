@@ -23,6 +23,7 @@ struct alignas(16) Work {
   int clear_begin, clear_end;  // every row sees these keys, so a tile within them needs no mask
   int pieces;                  // how many works share these rows; above 1 the result goes to Partials
   int partial;                 // where in Partials
+  int piece;                   // which of them this is, where they stand side by side in a list
 };
 
 // A row's softmax over some of its keys: sum is that of exp2(score - reference).
@@ -47,6 +48,7 @@ struct WorkList {
   Work* works;
   int count;
   int splits;  // the entries that each tile of rows has, side by side
+  int front;   // or, if there is one: the most entries at the list's front that are pieces of long sequences
   int* next;   // for a persistent kernel; starts at resident_blocks
   Partials partials;
 };
@@ -56,7 +58,7 @@ struct MergeList {
   const Work* works;
   int count, stride;
   int first_piece_offset;
-  int usual_pieces;
+  int usual_pieces;  // or 0 if few works have any, and any number
   Partials partials;
 };
 

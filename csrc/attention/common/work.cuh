@@ -71,6 +71,7 @@ EX_DEVICE void keep_piece(Work& work, int index, int pieces, int tile_keys) {
   const int tiles = count_tiles(work, tile_keys), each = tiles / pieces, longer = tiles % pieces;
   keep_tiles(work, index * each + min(index, longer), (index + 1) * each + min(index + 1, longer), tile_keys);
   work.pieces = pieces;
+  work.piece = index;
 }
 
 // `row` counts from the work's first, here and below.

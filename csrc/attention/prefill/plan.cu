@@ -1,5 +1,6 @@
 // Lists a prefill's works from the real lengths, so that loose bounds and ragged batches start no idle blocks.
 #include "attention/common/work.cuh"
+#include "attention/prefill/long_sequences.cuh"
 #include "runtime/launch.cuh"
 
 namespace ex::attention {
@@ -14,42 +15,81 @@ EX_HOST_DEVICE int64_t first_tile(const Params& params, int sequence, int first_
   return (int64_t{first_query} * params.group.value + int64_t{sequence} * (tile_rows - 1)) / tile_rows;
 }
 
-// Within a sequence, as many KV heads as fit `cached_keys` take turns, and their last rows, which see most, go first.
-__global__ void __launch_bounds__(kThreads)
-    plan_kernel(const __grid_constant__ Params params, WorkList list, PrefillTile tile, int cached_keys) {
-  ptx::begin_kernel();
-  const int index = blockIdx.x * kThreads + threadIdx.x;
-  if (index == 0) *list.next = tile.resident_blocks;
-  if (index >= list.count) return;
+using Front = LongSequences<kThreads>;
 
-  const int piece = index % list.splits, place = index / list.splits;
-  const auto start_of = [&](int sequence) {
-    return static_cast<int>(first_tile(params, sequence, first_query_of(params, sequence), tile.rows)) *
-           params.kv_heads;
-  };
+// The last sequence that starts at or before `place`.
+template <typename Start>
+EX_DEVICE int sequence_at(const Params& params, int place, Start start_of) {
   int sequence = 0;
   for (int end = params.sequences; end - sequence > 1;) {
     const int middle = sequence + (end - sequence) / 2;
     (start_of(middle) <= place ? sequence : end) = middle;
   }
+  return sequence;
+}
+
+EX_DEVICE Work front_work(const Params& params, const PrefillTile& tile, const Front& front, int index) {
+  const int sequence = sequence_at(params, index, [&](int other) { return front.start(other); });
+  const int tiles = ceil_div(make_work(params, sequence, 0, 0, INT_MAX).rows, tile.rows);
+  const int pieces = front.entries(sequence) / (tiles * params.kv_heads), local = index - front.start(sequence);
+  const int turn = local / pieces;
+  Work work = make_work(params, sequence, turn / tiles, (tiles - 1 - turn % tiles) * tile.rows, tile.rows);
+  keep_piece(work, local % pieces, pieces, tile.keys);
+  return work;
+}
+
+// Within a sequence, as many KV heads as fit `cached_keys` take turns, and their last rows, which see most, go first.
+EX_DEVICE Work ordinary_work(const Params& params, const PrefillTile& tile, int splits, int cached_keys, int index) {
+  const int piece = index % splits, place = index / splits;
+  const auto start_of = [&](int sequence) {
+    return static_cast<int>(first_tile(params, sequence, first_query_of(params, sequence), tile.rows)) *
+           params.kv_heads;
+  };
+  const int sequence = sequence_at(params, place, start_of);
   const Work whole = make_work(params, sequence, 0, 0, INT_MAX);
   const int tiles = ceil_div(whole.rows, tile.rows), local = place - start_of(sequence);
+  if (local < 0 || local >= tiles * params.kv_heads) return {};
 
+  const int together = min(max(cached_keys / max(whole.key_end - whole.key_begin, 1), 1), params.kv_heads);
+  const int first_head = local / (tiles * together) * together, heads = min(together, params.kv_heads - first_head);
+  const int turn = local - first_head * tiles;
+  Work work = make_work(params, sequence, first_head + turn % heads, (tiles - 1 - turn / heads) * tile.rows, tile.rows);
+  const int pieces = min(max((work.key_end - work.key_begin) / kLeastPieceKeys, 1), splits);
+  if (piece >= pieces) return {};
+  keep_piece(work, piece, pieces, tile.keys);
+  return work;
+}
+
+template <bool kHasFront>
+__global__ void __launch_bounds__(kThreads)
+    plan_kernel(const __grid_constant__ Params params, WorkList list, PrefillTile tile, int cached_keys) {
+  ptx::begin_kernel();
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index == 0) *list.next = tile.resident_blocks;
   Work work{};
-  if (local >= 0 && local < tiles * params.kv_heads) {
-    const int together = min(max(cached_keys / max(whole.key_end - whole.key_begin, 1), 1), params.kv_heads);
-    const int first_head = local / (tiles * together) * together, heads = min(together, params.kv_heads - first_head);
-    const int turn = local - first_head * tiles;
-    work = make_work(params, sequence, first_head + turn % heads, (tiles - 1 - turn / heads) * tile.rows, tile.rows);
-    const int pieces = min(max((work.key_end - work.key_begin) / kLeastPieceKeys, 1), list.splits);
-    if (piece < pieces) {
-      keep_piece(work, piece, pieces, tile.keys);
+  if constexpr (kHasFront) {
+    __shared__ Front front;
+    front.find(params, tile.rows, list.front);
+    const int used = front.start(params.sequences);
+    if (index < used) {
+      work = front_work(params, tile, front, index);
     } else {
-      work.rows = 0;
+      work = ordinary_work(params, tile, 1, cached_keys, index - used);
+      if (front.entries(work.sequence) > 0) work.rows = 0;
     }
+  } else {
+    work = ordinary_work(params, tile, list.splits, cached_keys, index);
   }
   work.partial = index;
-  list.works[index] = work;
+  if (index < list.count) list.works[index] = work;
+}
+
+// Whether the bounds allow one work to be long beside a block's share of a causal prefill of all the queries.
+bool may_be_uneven(const Params& params, const PrefillTile& tile) {
+  if (params.sequences == 1 || params.sequences > Front::kMostSequences) return false;
+  const double tiles = static_cast<double>(params.total_queries) * params.group.value / tile.rows * params.kv_heads;
+  const double share = tiles * params.total_queries / params.sequences / 2 / tile.resident_blocks;
+  return most_visible_keys(params) > std::max(share / 2, 4.0 * Front::kLeastKeys);
 }
 
 // The number of pieces that ends soonest, if the rows alone cannot keep the GPU busy.
@@ -70,13 +110,22 @@ int choose_splits(const Params& params, const PrefillTile& tile) {
 }  // namespace
 
 WorkList plan_prefill(const Params& params, const PrefillTile& tile, const Stream& stream, const Allocate& allocate) {
-  const int splits = choose_splits(params, tile);
-  const int count = first_tile(params, params.sequences, params.total_queries, tile.rows) * params.kv_heads * splits;
+  // Equal splits suit sequences that have as many queries each. Elsewhere only the real lengths can tell.
+  int splits = choose_splits(params, tile), front = 0;
+  const bool alike = int64_t{params.sequences} * params.max_queries == params.total_queries;
+  if (!(alike && splits > 1) && may_be_uneven(params, tile)) {
+    splits = 1;
+    front = Front::kFrontPerBlock * tile.resident_blocks;
+  }
+  const int count =
+      front + first_tile(params, params.sequences, params.total_queries, tile.rows) * params.kv_heads * splits;
   const int rows = std::min<int64_t>(tile.rows, int64_t{params.total_queries} * params.group.value);
-  WorkList list = allocate_works(params, count, splits > 1 ? count : 0, rows, allocate);
+  WorkList list = allocate_works(params, count, splits > 1 ? count : front, rows, allocate);
   list.splits = splits;
+  list.front = front;
   const int cached_keys = stream.device.l2_bytes / 3 / token_bytes(params);
-  launch(plan_kernel, {dim3(ceil_div(count, kThreads)), dim3(kThreads)}, stream, params, list, tile, cached_keys);
+  launch(front ? plan_kernel<true> : plan_kernel<false>, {dim3(ceil_div(count, kThreads)), dim3(kThreads)}, stream,
+         params, list, tile, cached_keys);
   return list;
 }
 
