@@ -166,7 +166,7 @@ EX_DEVICE void merge_cluster(const Params& params, const Work& work, typename Sh
     });
     merged.finish<typename Shape::Mma::Element>(params, work, row, column);
   });
-  ptx::cluster_sync();  // a block's shared memory goes with it
+  ptx::cluster_sync_relaxed();  // a block's shared memory goes with it
 #endif
 }
 
