@@ -23,7 +23,7 @@ struct alignas(16) Work {
   int clear_begin, clear_end;  // every row sees these keys, so a tile within them needs no mask
   int pieces;                  // how many works share these rows; above 1 the result goes to Partials
   int partial;                 // where in Partials
-  int piece;                   // which of them this is, where they stand side by side in a list
+  int piece;                   // which of them this is, where they stand side by side in a list or a grid
 };
 
 // A row's softmax over some of its keys: sum is that of exp2(score - reference).

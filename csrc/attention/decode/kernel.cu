@@ -3,18 +3,17 @@
 //
 // A warp has one buffer for keys and one for values (common/key_loop.cuh). With cp.async it refills each as soon as it
 // has read it, so two tiles are in flight; without, the values load while the keys are multiplied, and back. For each
-// work the block meets at __syncthreads: when thread 0 has chosen it, when warp 0 has loaded its queries, and before
+// work the block meets at __syncthreads: when warp 0 has chosen it, when warp 0 has loaded its queries, and before
 // the merge. A cluster's blocks then meet before and after they read each other's results.
 // Above head size 256, four warps take a quarter of the columns each, and add up each tile's scores at a named barrier.
 #include "attention/common/heads.cuh"
 #include "attention/common/key_loop.cuh"
 #include "attention/common/partial.cuh"
+#include "attention/decode/dealing.cuh"
 #include "attention/decode/schedule.cuh"
 #include "ptx/sm90.cuh"
 
 namespace ex::attention {
-
-constexpr int kMaxCluster = 8;
 
 // A team of warps streams one run of tiles. It is a lone warp unless the head is sliced.
 template <typename MmaType, typename Heads>
@@ -157,11 +156,12 @@ EX_DEVICE void merge_teams(const Params& params, const DecodePlan& plan, const W
 template <typename Shape>
 EX_DEVICE void merge_cluster(const Params& params, const Work& work, typename Shape::Shared& shared) {
 #if EX_TIER == 90
-  ptx::cluster_sync();
-  const int first = (warp_index() * work.pieces + blockIdx.x) * 32 + lane_index();
+  ptx::cluster_sync();  // of the blocks that have not ended
+  const int first_rank = blockIdx.x % kMaxCluster - work.piece;
+  const int first = (warp_index() * work.pieces + work.piece) * 32 + lane_index();
   for_each_run<Shape>(params, work, first, work.pieces * Shape::kWarps * 32, [&](int row, int column) {
-    const Partial merged = merge_all<kMaxCluster>(0, work.pieces, 1, [&](int rank) {
-      auto& other = *static_cast<typename Shape::Shared*>(__cluster_map_shared_rank(&shared, rank));
+    const Partial merged = merge_all<kMaxCluster>(0, work.pieces, 1, [&](int piece) {
+      auto& other = *static_cast<typename Shape::Shared*>(__cluster_map_shared_rank(&shared, first_rank + piece));
       return Partial{other.block_weights[row], *reinterpret_cast<float4*>(other.out(0, row, column))};
     });
     merged.finish<typename Shape::Mma::Element>(params, work, row, column);
@@ -178,7 +178,9 @@ __global__ void __launch_bounds__(Shape::kWarps * 32, Shape::kBlocksPerSm)
     ptx::begin_kernel();
     if (plan.cluster == 0) Shape::Schedule::begin(shared.schedule, params, plan);
     while (true) {
-      if (threadIdx.x == 0 && plan.cluster == 0) {
+      if (EX_TIER == 90 && plan.dealing_sms) {
+        if (warp_index() == 0) deal_work<Shape::kKeys, Shape::kKeyStep>(shared.work, params, plan.dealing_sms);
+      } else if (threadIdx.x == 0 && plan.cluster == 0) {
         shared.work = Shape::Schedule::next(shared.schedule, params, plan);
       } else if (threadIdx.x == 0) {
         Work work = make_work(params, blockIdx.z, blockIdx.y, 0, kDecodeRows);
@@ -190,7 +192,7 @@ __global__ void __launch_bounds__(Shape::kWarps * 32, Shape::kBlocksPerSm)
       attend<Shape>(params, shared.work, shared);
       __syncthreads();
       merge_teams<Shape>(params, plan, shared.work, shared);
-      if (plan.cluster > 1) merge_cluster<Shape>(params, shared.work, shared);
+      if (plan.cluster > 1 && shared.work.pieces > 1) merge_cluster<Shape>(params, shared.work, shared);
       if (plan.cluster > 0) return;
       __syncthreads();
     }
@@ -199,11 +201,26 @@ __global__ void __launch_bounds__(Shape::kWarps * 32, Shape::kBlocksPerSm)
   }
 }
 
+// What one block streams in about the time that balancing and merging take.
+constexpr int64_t kShortPieceBytes = 256 << 10;
+
+// The blocks of a grid whose clusters are dealt on the GPU, or 0 where that would not pay: if no unit can be long, if
+// the batch leaves no blocks to spare, or if a cluster for each KV head may be too little for one long sequence.
+static int choose_dealt_blocks(const Params& params, const Device& device, int resident, int block_keys) {
+  const int keys = most_visible_keys(params);
+  if (device.tier != Tier::kSm90 || params.sequences == 1 || params.sequences > kMostDealtSequences) return 0;
+  const int64_t units = int64_t{params.sequences} * params.kv_heads;
+  const int room = resident * 10 / 11 / kMaxCluster * kMaxCluster;  // a cluster cannot span two groups of SMs
+  if (keys <= 2 * block_keys || units + (kMaxCluster - 1) * int64_t{params.kv_heads} > room) return 0;
+  const bool draws_enough = 20 * params.kv_heads * kMaxCluster >= 9 * device.sm_count;
+  const int64_t piece_bytes = int64_t{keys} / kMaxCluster * token_bytes(params);
+  if (!draws_enough && piece_bytes > kShortPieceBytes * params.kv_heads) return 0;
+  return std::min<int64_t>(room, units * kMaxCluster);
+}
+
 // A fixed number of blocks for each unit needs only one launch, but cannot move work between units. So it serves where
 // the longest possible piece is short, or where the units are alike and fill the GPU. Returns 0 elsewhere.
 static int choose_cluster(const Params& params, const Device& device, int block_keys) {
-  // What one block streams in about the time that balancing and merging take.
-  constexpr int64_t kShortPieceBytes = 256 << 10;
   constexpr int kGridLimit = 65535;
   if (params.sequences > kGridLimit || params.kv_heads > kGridLimit) return 0;
   const int64_t units = int64_t{params.sequences} * params.kv_heads;
@@ -221,6 +238,11 @@ void launch_decode(const Params& params, const Stream& stream, const Allocate& a
   constexpr int kSharedBytes = sizeof(typename Shape::Shared);
   const Device& device = stream.device;
   const dim3 block(Shape::kWarps * 32);
+  const int resident = resident_blocks(device, Shape::kBlocksPerSm, kSharedBytes);
+  if (const int blocks = choose_dealt_blocks(params, device, resident, Shape::kKeyStep)) {
+    return launch(decode_kernel<Shape>, {dim3(blocks), block, kSharedBytes, dim3(kMaxCluster)}, stream, params,
+                  DecodePlan{kMaxCluster, {}, device.sm_count});
+  }
   if (const int cluster = choose_cluster(params, device, Shape::kKeyStep)) {
     const dim3 grid(cluster, params.kv_heads, params.sequences);
     return launch(decode_kernel<Shape>, {grid, block, kSharedBytes, dim3(cluster)}, stream, params,

@@ -10,6 +10,8 @@ struct DecodePlan {
   // Each unit has this many blocks, which form a cluster; or 0 for a BalancedSchedule and a merge kernel.
   int cluster;
   WorkList list;
+  // If not 0, the clusters are dealt to the units on the GPU (dealing.cuh), which has this many SMs.
+  int dealing_sms;
 };
 
 // Lays the units end to end, by their real lengths in tiles, and gives each block an equal stretch of that line.
