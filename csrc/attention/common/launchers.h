@@ -45,7 +45,7 @@ struct PrefillTile {
 
 // Written by plan_prefill's kernel: the works in the order in which they should start.
 struct WorkList {
-  Work* works;
+  Work* works;  // null for short prompts on Hopper, whose blocks derive their own
   int count;
   int splits;  // the entries that each tile of rows has, side by side
   int front;   // or, if there is one: the most entries at the list's front that are pieces of long sequences

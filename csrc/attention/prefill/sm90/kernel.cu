@@ -1,4 +1,4 @@
-// Prefill for Hopper: one persistent block on each SM, with a producer warpgroup and two or three consumers.
+// Prefill for Hopper: one persistent block on each SM, with a producer warpgroup and two to four consumers.
 //
 // Queries (one ring for each consumer), keys and values pass through rings of stages (tile/stage_ring.cuh). Schedule:
 //   producer  claims a work, and shares it among its warps behind kProducerBarrier. It then loads the queries, which
@@ -13,19 +13,23 @@
 
 namespace ex::attention {
 
-template <typename T, typename Heads>
+// kShort is for short prompts at head size 64: smaller tiles of keys waste less at the causal edge, and leave
+// registers for a fourth group.
+template <typename T, typename Heads, bool kShort = false>
 struct Sm90Shape {
   using Element = T;
   using Cache = typename Heads::Cache;
   // Registers hold 256 columns of the output, so wider values take two launches.
   static constexpr int kKeySize = Heads::kKeySize, kValueSize = std::min(Heads::kValueSize, 256);
   // At head size 64 the softmax takes as long as the products, and a third group keeps both units busy.
-  static constexpr int kGroups = kKeySize == 64 ? 3 : 2;
-  static constexpr int kKeys = kKeySize == 512 ? 32 : kKeySize == 256 ? 64 : 128;
+  static constexpr int kGroups = kShort ? 4 : kKeySize == 64 ? 3 : 2, kRows = kGroups * kGroupRows;
+  static constexpr int kKeys = kKeySize == 512 ? 32 : kKeySize == 256 || kShort ? 64 : 128;
   static constexpr bool kHoldsQueries = kKeySize == 128;  // in registers, which the other sizes have none left for
-  static constexpr int kKeyStages = kKeySize == 64 ? 4 : 2, kQueryStages = kKeySize == 64 ? 2 : 1;
+  static constexpr int kKeyStages = kShort ? 8 : kKeySize == 64 ? 4 : 2, kQueryStages = kKeySize == 64 ? 2 : 1;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32, kConsumerRegisters = kGroups == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
+  static constexpr bool kDerivesWorks = kShort;  // and needs no plan
 };
 
 template <typename Shape>
@@ -42,6 +46,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
   __syncthreads();
   ptx::begin_kernel();
+  if (Shape::kDerivesWorks && warp_index() == 0) derive_works<Shape>(params, list.count);
   if (warp_index() < 4) {
     ptx::shrink_registers<Shape::kProducerRegisters>();
     if constexpr (Shape::Cache::kBytes == 1) {
@@ -66,6 +71,20 @@ static bool suits_tensor_map(const Params& params, const HeadView& view) {
          (params.kv_heads == 1 || suits(view.head_stride));
 }
 
+// The works of a batch of short, similar prompts, for which a plan would take longer than it saves; else 0. Their
+// order reads every sequence's keys again and again, so those must stay in L2.
+static int count_short_works(const Params& params, const Device& device, int tile_rows) {
+  constexpr int kShortKeys = 512;
+  const int64_t tiles = ceil_div(int64_t{params.max_queries} * params.group.value, tile_rows);
+  const int64_t units = int64_t{params.sequences} * params.kv_heads;
+  const bool similar = int64_t{params.sequences} * params.max_queries <= 2 * int64_t{params.total_queries};
+  if (params.max_keys > kShortKeys || params.max_queries > kShortKeys || !similar) return 0;
+  const bool cached = units * params.max_keys * token_bytes(params) <= device.l2_bytes / 2;
+  return cached && 10 * units * tiles >= 9 * device.sm_count && units * tiles <= kMostDerivedWorks * device.sm_count
+             ? units * tiles
+             : 0;
+}
+
 template <typename Shape>
 void launch_prefill_sm90(const Params& params, const Stream& stream, const Allocate& allocate) {
   const Device& device = stream.device;
@@ -74,8 +93,13 @@ void launch_prefill_sm90(const Params& params, const Stream& stream, const Alloc
     maps = {make_key_map(params, params.key, params.key_size, Shape::kKeys, device),
             make_key_map(params, params.value, params.value_size, Shape::kKeys, device), true};
   }
-  const PrefillTile tile{Shape::kGroups * kGroupRows, Shape::kKeys, device.sm_count};
-  const WorkList list = plan_prefill(params, tile, stream, allocate);
+  WorkList list{};
+  if constexpr (Shape::kDerivesWorks) {
+    list.count = count_short_works(params, device, Shape::kRows);
+    list.splits = 1;
+  } else {
+    list = plan_prefill(params, {Shape::kRows, Shape::kKeys, device.sm_count}, stream, allocate);
+  }
   const dim3 grid(std::min(list.count, device.sm_count));
   launch(prefill_sm90_kernel<Shape>, {grid, dim3(Shape::kThreads), Sm90Shared<Shape>::kBytes}, stream, params, list,
          maps);
@@ -84,6 +108,11 @@ void launch_prefill_sm90(const Params& params, const Stream& stream, const Alloc
 
 void run_prefill_sm90(const Params& params, const Stream& stream, const Allocate& allocate) {
   dispatch_half(params.dtype, [&](auto zero) {
+    using Short = Sm90Shape<decltype(zero), Heads<64, 64, PlainCache>, true>;
+    const bool fits_short = params.key_size <= Short::kKeySize && params.cache_dtype != DType::kFloat8;
+    if (fits_short && count_short_works(params, stream.device, Short::kRows)) {
+      return launch_prefill_sm90<Short>(params, stream, allocate);
+    }
     dispatch_prefill_heads(params, [&](auto heads) {
       using Shape = Sm90Shape<decltype(zero), decltype(heads)>;
       for (int column = 0; column < params.value_size; column += Shape::kValueSize) {

@@ -138,6 +138,23 @@ EX_DEVICE void fetch_work(Work& target, const WorkList& list, int index) {
   if (lane_index() < kWords) reinterpret_cast<int*>(&target)[lane_index()] = word;
 }
 
+// By one warp, in place of a list: all of this block's works, a lane for each. Every sequence has as many tiles of rows
+// as the bound allows, and all their last tiles, which see most, come first. So a fixed stride shares them evenly.
+template <typename Shape>
+EX_DEVICE void derive_works(const Params& params, int count) {
+  const int place = count - 1 - static_cast<int>(blockIdx.x + lane_index() * gridDim.x);
+  Work work{};
+  if (place >= 0) {
+    const int turn = place / params.kv_heads, first_row = turn / params.sequences * Shape::kRows;
+    work = make_work(params, turn % params.sequences, place % params.kv_heads, first_row, Shape::kRows);
+  }
+  const uint32_t used = __ballot_sync(kAllLanes, work.rows > 0);
+  // The last lane has none, so it can end the list.
+  if (work.rows > 0 || lane_index() == kMostDerivedWorks) {
+    Sm90Shared<Shape>::work(__popc(used & ((1u << lane_index()) - 1))) = work;
+  }
+}
+
 template <typename Shape>
 EX_DEVICE void load_queries(const Params& params, const Work& work, uint32_t n) {
   using Layout = RowLayout<kGroupRows, Shape::kKeySize, 4>;
@@ -170,7 +187,7 @@ EX_DEVICE void produce(const Params& params, const WorkList& list, Source source
   int index = blockIdx.x;
   for (uint32_t n = 0;; ++n) {
     const Work& work = Shared::work(n);
-    if (warp_index() == 0) fetch_work(Shared::work(n), list, index);
+    if (!Shape::kDerivesWorks && warp_index() == 0) fetch_work(Shared::work(n), list, index);
     ptx::barrier_sync(kProducerBarrier, kGroupThreads);
     if (work.rows == 0) {
       if (tile > 0) source.template load<true>(Shared::values(), tile - 1, previous);
@@ -186,7 +203,8 @@ EX_DEVICE void produce(const Params& params, const WorkList& list, Source source
     }
     do {
       // As late as hides its latency, so that the next work goes to the block that is free first.
-      if (threadIdx.x == 0 && key + Shape::kKeys >= work.key_end) index = atomicAdd(list.next, 1);
+      if (!Shape::kDerivesWorks && threadIdx.x == 0 && key + Shape::kKeys >= work.key_end)
+        index = atomicAdd(list.next, 1);
       source.template load<false>(Shared::keys(), tile, place);
       const auto older = previous;
       previous = place;

@@ -9,6 +9,7 @@ namespace ex::attention {
 
 constexpr int kGroupThreads = 128, kGroupRows = 64;  // of a warpgroup
 constexpr int kProducerBarrier = 1, kFirstTurnBarrier = 2;
+constexpr int kMostDerivedWorks = 31;  // of one block
 
 // Panels of 64 columns, one after the other: the layout of TMA and wgmma.
 template <int kRows>
@@ -44,8 +45,8 @@ EX_DEVICE typename Stages::Tile tile_of(const StageRing<Stages>& position) {
   return {position.address()};
 }
 
-// Shape gives kKeySize, kValueSize, kGroups (of consumers), kKeys (of a tile), kKeyStages, kQueryStages and
-// kHoldsQueries.
+// Shape gives kKeySize, kValueSize, kGroups (of consumers), kKeys (of a tile), kKeyStages, kQueryStages,
+// kHoldsQueries and kDerivesWorks.
 template <typename Shape>
 class Sm90Shared {
   using Keys = StageRing<TileStages<Shape::kKeyStages, Shape::kKeys, Shape::kKeySize>>;
@@ -53,7 +54,7 @@ class Sm90Shared {
   using Queries = StageRing<TileStages<Shape::kQueryStages, kGroupRows, Shape::kKeySize>>;
   // The producer lists a work before it waits for room for its queries, and a consumer finishes a work after it has
   // started the next.
-  static constexpr int kWorkEntries = 8;
+  static constexpr int kWorkEntries = Shape::kDerivesWorks ? kMostDerivedWorks + 1 : 8;
   static_assert(kWorkEntries >= Shape::kQueryStages + 3, "a work would be overwritten while it is read");
   static constexpr int kQueriesAt = Keys::kBytes + Values::kBytes;
   static constexpr int kWorksAt = kQueriesAt + Shape::kGroups * Queries::kBytes;
