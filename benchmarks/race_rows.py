@@ -68,11 +68,17 @@ def _attention_groups(vllm: Vllm) -> dict[str, list[Plan]]:
     packed = partial(attend, peers=prefill_peers, paged=False)
     decodes = ((1, 1024, 8), (1, 32768, 8), (16, 4096, 8), (64, 1024, 4), (256, 2048, 8))
     prefills = ((32, 512, 128), (8, 2048, 128), (2, 8192, 128), (1, 16384, 128), (4, 4096, 64), (4, 4096, 256))
-    return {
-        "decode": [
-            Plan(f"B={batch} L={length} kv={kv}", partial(paged, heads=Heads(32, kv, 128), lengths=[length] * batch))
+
+    def decode_rows(build: partial) -> list[Plan]:
+        return [
+            Plan(f"B={batch} L={length} kv={kv}", partial(build, heads=Heads(32, kv, 128), lengths=[length] * batch))
             for batch, length, kv in decodes
-        ],
+        ]
+
+    short = partial(packed, lengths=[256] * 16, queries=256)
+    return {
+        "decode": decode_rows(paged),
+        "cache8": decode_rows(partial(paged, cache_dtype=torch.float8_e4m3fn)),
         "decode-odd": [
             Plan("one L=32768 among 63 of 500", partial(paged, lengths=[500] * 31 + [32768] + [500] * 32)),
             Plan("B=1 L=1000 bound=30000", partial(paged, lengths=[1000], max_length=30000)),
@@ -90,6 +96,16 @@ def _attention_groups(vllm: Vllm) -> dict[str, list[Plan]]:
         "prefill-paged": [
             Plan(f"B={batch} Q={q} prefix=16384", partial(paged, lengths=[16384 + q] * batch, queries=q))
             for batch, q in ((1, 4), (8, 4), (1, 512))
+        ],
+        "attention-uneven": [
+            Plan("Q=2048 and one row on L=65536", partial(paged, lengths=[2048, 65536], queries=[2048, 1])),
+            Plan("Q=2048 alone", partial(paged, lengths=[2048], queries=2048)),
+            Plan("one row on L=65536 alone", partial(paged, lengths=[65536])),
+            Plan("one L=1000 among 15 of 64", partial(paged, lengths=[1000] + [64] * 15)),
+            Plan("B=16 L=123", partial(paged, lengths=[123] * 16)),
+            Plan("B=8 L=256 bound=4096", partial(paged, lengths=[256] * 8, max_length=4096)),
+            Plan("B=8 L=256", partial(paged, lengths=[256] * 8)),
+            *(Plan(f"prompts B=16 L=256 D={size}", partial(short, heads=Heads(32, 8, size))) for size in (64, 128)),
         ],
     }
 

@@ -22,8 +22,10 @@ TITLES = {
     "linear4": "Linear layer, 4-bit",
     "decode": "Decode attention",
     "decode-odd": "Decode attention, odd batches",
+    "cache8": "Decode attention, 8-bit cache",
     "prefill": "Prefill attention",
     "prefill-paged": "Prefill attention, paged",
+    "attention-uneven": "Attention, uneven batches beside even ones",
     "norm": "RMS norm",
 }
 

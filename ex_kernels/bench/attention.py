@@ -27,7 +27,7 @@ class Heads(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """A batch whose sequences all have `queries` queries. Without `tables`, the keys and values are packed."""
+    """A batch whose sequences have at most `queries` queries. Without `tables`, the keys and values are packed."""
 
     query: Tensor
     key: Tensor
@@ -71,28 +71,39 @@ def attention_case(
     source: Source,
     heads: Heads,
     lengths: Sequence[int],
-    queries: int,
+    queries: int | Sequence[int],
     dtype: torch.dtype,
     peers: AttentionPeers,
     paged: bool,
     max_length: int = 0,
+    cache_dtype: torch.dtype | None = None,
 ) -> Case:
-    """The last `queries` tokens of each sequence attend. `max_length` is the bound that the kernels are told."""
-    max_length = max_length or max(lengths)
-    rows = len(lengths) * queries
-    size = 4 * heads.size * (rows * heads.query + sum(lengths) * heads.kv)
-    visible_pairs = queries * sum(lengths) - rows * (queries - 1) // 2
+    """The last `queries` tokens of each sequence attend. `max_length` is the bound that the kernels are told.
+
+    With `cache_dtype` the peers get the same keys and values in `dtype`.
+    """
+    max_length, cache_dtype = max_length or max(lengths), cache_dtype or dtype
+    counts = [queries] * len(lengths) if isinstance(queries, int) else queries
+    rows = sum(counts)
+    size = 2 * heads.size * (2 * rows * heads.query + cache_dtype.itemsize * sum(lengths) * heads.kv)
+    visible_pairs = sum(
+        count * length - count * (count - 1) // 2 for count, length in zip(counts, lengths, strict=True)
+    )
     blocks = [-(-length // BLOCK_SIZE) for length in lengths]
     key_shape = (sum(blocks), heads.kv, BLOCK_SIZE, heads.size) if paged else (sum(lengths), heads.kv, heads.size)
     query_shape = (rows, heads.query, heads.size)
     out = source.normal(dtype, *query_shape)
     tables = _scattered_tables(source, blocks, max_length) if paged else None
-    indices = [source.ints(values) for values in (lengths, range(0, rows + 1, queries), accumulate([0, *lengths]))]
+    indices = [source.ints(values) for values in (lengths, accumulate([0, *counts]), accumulate([0, *lengths]))]
     sets = []
     for _ in range(cold_sets(size)):
         query, key, value = (source.normal(dtype, *shape) for shape in (query_shape, key_shape, key_shape))
-        sets.append(Attention(query, key, value, out, tables, indices[0], indices[1], indices[2], queries, max_length))
-    return Case(size, 4 * visible_pairs * heads.query * heads.size, over(sets, _ours), peers(sets))
+        key, value = key.to(cache_dtype), value.to(cache_dtype)
+        sets.append(
+            Attention(query, key, value, out, tables, indices[0], indices[1], indices[2], max(counts), max_length)
+        )
+    widened = [batch._replace(key=batch.key.to(dtype), value=batch.value.to(dtype)) for batch in sets]
+    return Case(size, 4 * visible_pairs * heads.query * heads.size, over(sets, _ours), peers(widened))
 
 
 def on_backend(backend: SDPBackend, call: Callable[[Attention], Tensor], batch: Attention) -> Tensor:

@@ -63,6 +63,7 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
     linear = partial(dense.linear_case, k=k, n=n, dtype=dtype)
     attend = partial(attention.attention_case, heads=heads, dtype=dtype)
     decode = partial(attend, queries=1, peers=attention.decode_peers, paged=True)
+    cache8 = partial(decode, cache_dtype=torch.float8_e4m3fn)
     prefill = partial(attend, peers=attention.prefill_peers, paged=False)
     norm = partial(dense.norm_case, width=layer.hidden, dtype=dtype, peers=dense.norm_peers)
     tokens, context = options.tokens, options.context
@@ -80,6 +81,7 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
             for t in tokens
         ],
         "decode": [Plan(f"B={b} L={context}", partial(decode, lengths=[context] * b)) for b in DECODE_BATCHES],
+        "cache8": [Plan(f"B={b} L={context}", partial(cache8, lengths=[context] * b)) for b in DECODE_BATCHES],
         "prefill": [Plan(f"B={b} L={q}", partial(prefill, lengths=[q] * b, queries=q)) for b, q in prompts],
         "norm": [Plan(f"{t}x{layer.hidden}", partial(norm, rows=t)) for t in tokens],
     }

@@ -60,6 +60,16 @@ def _cache(inputs: Inputs, together: bool) -> Pairs:
             ex_kernels.write_cache(rows[half], caches[half], inputs.ints(slots))
     yield caches, answer
 
+    codes = rows.to(torch.float8_e4m3fn)  # whose doubles are exact, and give them back under a scale of 2
+    doubles, narrow = codes.to(rows.dtype) * 2, torch.zeros(2, TOKENS, 2, 1, 64).to(codes)
+    in_order = inputs.ints(range(TOKENS))
+    if together:
+        ex_kernels.reshape_and_cache(doubles[0], doubles[1], narrow[0], narrow[1], in_order, 2.0, 2.0)
+    else:
+        for half in range(2):
+            ex_kernels.write_cache(doubles[half], narrow[half], in_order, 2.0)
+    yield narrow[:, :, :, 0].float(), exact(codes)
+
 
 CHECKS = {
     "rms_norm": _rms_norm,

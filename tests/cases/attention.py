@@ -8,7 +8,7 @@ from support.attention import Instance, Problem
 from support.case import BadCall, Case
 
 
-def _case(op, variant, queries=None, page=16, features=False):
+def _case(op, variant, queries=None, page=16, features=False, **options):
     def arguments(make, size):
         # Seeds rotate the lengths, which keeps their totals and so the shapes.
         def rotated(pattern):
@@ -16,7 +16,9 @@ def _case(op, variant, queries=None, page=16, features=False):
             turn = make.generator.initial_seed() % max(size, 1)
             return tuple(counts[turn:] + counts[:turn])
 
-        problem = Problem(keys=rotated((40, 9, 70)), queries=queries and rotated(queries), page=page, bound=80)
+        problem = Problem(
+            keys=rotated((40, 9, 70)), queries=queries and rotated(queries), page=page, bound=80, **options
+        )
         built = Instance(make, problem).arguments()
         if features:
             built |= {
@@ -27,7 +29,7 @@ def _case(op, variant, queries=None, page=16, features=False):
                 "kv_starts": make.integers(0, 5, size),
             }
         return {
-            name: value.nan_to_num() if name.startswith(("key", "value")) else value
+            name: value.float().nan_to_num().to(value.dtype) if name.startswith(("key", "value")) else value
             for name, value in built.items()
             if value is not None or name == "block_tables"
         }
@@ -39,7 +41,22 @@ DECODE = _case("paged_attention", "")
 PACKED = _case("flash_attn_prefill", "packed", queries=(40, 9, 20), page=None)
 FULL_DECODE = _case("paged_attention", "features", features=True)
 PAGED = _case("flash_attn_prefill", "paged", queries=(40, 9, 20), features=True)
-CASES = [DECODE, FULL_DECODE, PACKED, PAGED]
+_NARROW = {"value_size": 32, "cache_scales": (0.013, 0.021), "lse": True}
+NARROW_DECODE = _case("paged_attention", "8-bit", **_NARROW)
+NARROW_PAGED = _case("flash_attn_prefill", "8-bit", queries=(40, 9, 20), **_NARROW)
+
+
+def _merge(make, size):
+    return {
+        "out": make.output(size, 4, 64),
+        "lse": make.output(size, 4, dtype=torch.float32),
+        **{name: make.normal(size, 4, 64) for name in ("first", "second")},
+        **{name: make.normal(size, 4, dtype=torch.float32) for name in ("first_lse", "second_lse")},
+    }
+
+
+MERGE = Case("merge_attention", _merge)
+CASES = [DECODE, FULL_DECODE, PACKED, PAGED, NARROW_DECODE, NARROW_PAGED, MERGE]
 
 
 def _with(index, value):
@@ -59,8 +76,8 @@ T = torch.Tensor
 
 _EITHER_OP = [
     ({"out": T.bfloat16}, "out has dtype bfloat16, but needs float16"),
-    ({"query": _head_size(60)}, "query has head size 60, but needs a multiple of 8 up to 256"),
-    ({"query": _head_size(264)}, "query has head size 264, but needs a multiple of 8 up to 256"),
+    ({"query": _head_size(60)}, "query has head size 60, but needs a multiple of 8 up to 512"),
+    ({"query": _head_size(520)}, "query has head size 520, but needs a multiple of 8 up to 512"),
     ({"block_tables": T.float}, f"block_tables has dtype float32, but needs {INDEX_NAMES}"),
     ({"block_tables": lambda t: t[:2]}, "block_tables has shape [2, 5], but needs shape [3, pages]"),
     ({"window_left": -2}, "window_left has value -2, but needs -1 or more"),
@@ -71,6 +88,25 @@ _EITHER_OP = [
     ({"sinks": lambda t: t[None]}, "sinks has shape [1, 4], but needs shape [4]"),
     ({"kv_starts": lambda t: t[:2]}, "kv_starts has shape [2], but needs shape [3]"),
     ({"kv_starts": T.half}, f"kv_starts has dtype float16, but needs {INDEX_NAMES}"),
+    ({"k_scale": 0.5}, "k_scale has value 0.5, but needs 1 for a float16 cache"),
+]
+_NARROW_DECODE = [
+    ({"v_scale": 0.0}, "v_scale has value 0, but needs a positive value"),
+    ({"value_cache": T.half}, "value_cache has dtype float16, but needs float8_e4m3fn"),
+    ({"value_cache": _head_size(72)}, "value_cache has shape [11, 2, 16, 72], but needs shape [11, 2, 16, 64]"),
+    ({"value_cache": _head_size(20)}, "value_cache has shape [11, 2, 16, 20], but needs shape [11, 2, 16, 64]"),
+    ({"out": _head_size(64)}, "out has shape [3, 4, 64], but needs shape [3, 4, 32]"),
+    ({"lse": T.half}, "lse has dtype float16, but needs float32"),
+    ({"lse": T.t}, "lse has shape [4, 3], but needs shape [3, 4]"),
+]
+_MERGE = [
+    ({"first": lambda t: t[0]}, "first has shape [4, 64], but needs shape [T, Hq, Dv]"),
+    ({"first": T.double}, f"first has dtype float64, but needs {FLOAT_NAMES}"),
+    ({"second": T.float}, "second has dtype float32, but needs float16"),
+    ({"out": _head_size(32)}, "out has shape [13, 4, 32], but needs shape [13, 4, 64]"),
+    ({"first_lse": T.t}, "first_lse has shape [4, 13], but needs shape [13, 4]"),
+    ({"second_lse": T.half}, "second_lse has dtype float16, but needs float32"),
+    ({"lse": lambda t: t[1:]}, "lse has shape [12, 4], but needs shape [13, 4]"),
 ]
 _DECODE = [
     ({"query": lambda t: t[0]}, "query has shape [4, 64], but needs shape [B, Hq, D]"),
@@ -78,7 +114,7 @@ _DECODE = [
     ({"num_kv_heads": 3}, "num_kv_heads has value 3, but needs a divisor of the 4 query heads"),
     ({"num_kv_heads": 0}, "num_kv_heads has value 0, but needs a divisor of the 4 query heads"),
     ({"block_size": 8}, "key_cache has shape [11, 2, 16, 64], but needs shape [blocks, 2, 8, 64]"),
-    ({"key_cache": T.bfloat16}, "key_cache has dtype bfloat16, but needs float16"),
+    ({"key_cache": T.bfloat16}, "key_cache has dtype bfloat16, but needs float16 or float8_e4m3fn"),
     ({"value_cache": lambda t: t[1:]}, "value_cache has shape [10, 2, 16, 64], but needs shape [11, 2, 16, 64]"),
     ({"seq_lens": lambda t: t[:2]}, "seq_lens has shape [2], but needs shape [3]"),
     ({"seq_lens": T.short}, f"seq_lens has dtype int16, but needs {INDEX_NAMES}"),
@@ -117,6 +153,8 @@ _BAD_VALUES = [
 BAD_CALLS = [
     *(BadCall(case, *row) for case in (FULL_DECODE, PAGED) for row in _EITHER_OP),
     *(BadCall(DECODE, *row) for row in _DECODE),
+    *(BadCall(NARROW_DECODE, *row) for row in _NARROW_DECODE),
+    *(BadCall(MERGE, *row) for row in _MERGE),
     *(BadCall(PACKED, *row) for row in _PACKED),
     BadCall(PAGED, {"key": lambda t: t[0]}, "key has shape [2, 16, 64], but needs shape [blocks, Hkv, block_size, 64]"),
     *(BadCall(*row, bad_value=True) for row in _BAD_VALUES),

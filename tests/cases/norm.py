@@ -64,6 +64,13 @@ def _reshape_and_cache(make, size):
     }
 
 
+def _narrowing_writes(make, size):
+    arguments = _reshape_and_cache(make, size)
+    arguments |= {name: arguments[name][..., :32].contiguous() for name in ("value", "value_cache")}
+    caches = {name: arguments[name].to(torch.float8_e4m3fn) for name in ("key_cache", "value_cache")}
+    return arguments | caches | {"k_scale": 0.013, "v_scale": 0.021}
+
+
 NORM = Case("rms_norm", _rms_norm(1536))
 FUSED = Case("fused_add_rms_norm", _fused_add())
 ROTARY = Case("rotary_embedding", _rotary)
@@ -77,6 +84,7 @@ CASES = [
     ROTARY,
     Case("rotary_embedding", _rotary_batched, "batched"),
     BOTH,
+    Case("reshape_and_cache", _narrowing_writes, "8-bit"),
     ONE,
 ]
 
@@ -137,7 +145,9 @@ BAD_CALLS = [
     ),
     BadCall(BOTH, {"slot_mapping": lambda t: t[1:]}, "slot_mapping has shape [12], but needs shape [13]"),
     BadCall(BOTH, {"slot_mapping": _second(96)}, "slot_mapping has value 96, but needs less than 96", bad_value=True),
-    BadCall(ONE, {"cache": T.float}, "cache has dtype float32, but needs float16"),
+    BadCall(ONE, {"cache": T.float}, "cache has dtype float32, but needs float16 or float8_e4m3fn"),
+    BadCall(ONE, {"scale": 2.0}, "scale has value 2, but needs 1 for a float16 cache"),
+    BadCall(BOTH, {"v_scale": -1.0}, "v_scale has value -1, but needs a positive value"),
     BadCall(
         ONE,
         {"rows": lambda t: t[:, :1].expand(-1, 2**16, -1)},

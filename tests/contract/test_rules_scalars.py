@@ -10,6 +10,11 @@ from support import assert_agree
 
 NO_BOUND = {"limit": 0.0, "softcap": 0.0, "window_left": -1, "window_right": -1}
 UPPER_BOUNDS = ("max_seq_len", "max_seqlen_q", "max_seqlen_k")
+CACHE_SCALES = {("write_cache", "scale")} | {
+    (op, name)
+    for op in ("reshape_and_cache", "paged_attention", "flash_attn_prefill")
+    for name in ("k_scale", "v_scale")
+}
 
 
 def scalars(case, kind):
@@ -36,8 +41,12 @@ def test_floats_that_float32_cannot_hold(device, case):
 @each_case
 def test_floats_that_float32_rounds_to_zero(device, case):
     for name in scalars(case, "float"):
-        tiny, small = (case.seeded(device) | {name: value} for value in (1e-300, 1e-15))
-        torch.testing.assert_close(case.run(tiny), case.run(small), rtol=1e-2, atol=1e-4, equal_nan=True)
+        if (case.name, name) in CACHE_SCALES and name not in case.seeded("cpu"):
+            continue  # a 16-bit cache takes only 1
+        tiny, small = (
+            [result.double() for result in case.run(case.seeded(device) | {name: value})] for value in (1e-300, 1e-15)
+        )
+        torch.testing.assert_close(tiny, small, rtol=1e-2, atol=1e-4, equal_nan=True)
 
 
 @each_case

@@ -8,6 +8,8 @@ import torch
 from support.judge import assert_rows_close
 from support.memory import WILD_INTEGER
 
+E4M3 = torch.float8_e4m3fn
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -18,6 +20,9 @@ class Problem:
     heads: int = 4
     kv_heads: int = 2
     head_size: int = 64
+    value_size: int = 0  # if not head_size
+    cache_scales: tuple | None = None  # k_scale and v_scale of an 8-bit cache
+    lse: bool = False
     page: int | None = 16  # None: packed keys
     causal: bool = True
     window_left: int = -1
@@ -53,7 +58,14 @@ class Instance:
         self.cu_k = list(accumulate(p.keys, initial=margin))
         self.scale = p.head_size**-0.5 if p.scale is None else p.scale
         self.query = make.normal(self.cu_q[-1] + margin, p.heads, p.head_size)
-        self.key, self.value = (make.normal(self.cu_k[-1] + margin, p.kv_heads, p.head_size) for _ in range(2))
+        sizes, self.scales = (p.head_size, p.value_size or p.head_size), p.cache_scales or (1.0, 1.0)
+        self.key, self.value = (make.normal(self.cu_k[-1] + margin, p.kv_heads, size) for size in sizes)
+        if p.cache_scales:  # they hold the codes' values
+            self.key, self.value = (
+                (rows / scale).clamp(-448, 448).to(E4M3).to(rows.dtype)
+                for rows, scale in zip((self.key, self.value), self.scales, strict=True)
+            )
+        self.lse = None  # of the last run
         self.slopes = make.normal(p.heads, scale=0.1, dtype=torch.float32).abs() if p.alibi else None
         self.sinks = make.normal(p.heads, scale=2.0, dtype=torch.float32) if p.sinks else None
         if ramp:
@@ -68,7 +80,7 @@ class Instance:
         none = torch.arange(0)
         rows = torch.cat([none, *(start + j for start, j in zip(self.cu_k, seen, strict=False))]).to(device)
         if p.page is None:
-            key, value = (self.make.output(*self.key.shape) for _ in range(2))
+            key, value = (self.make.output(*like.shape) for like in (self.key, self.value))
             key[rows], value[rows] = self.key[rows], self.value[rows]
             return key, value, None
 
@@ -82,7 +94,7 @@ class Instance:
         slots = torch.cat([none, *(t[j // p.page] * p.page + j % p.page for t, j in zip(tables, seen, strict=True))])
         slots, caches = slots.to(device), []
         for source in (self.key, self.value):
-            cache = self.make.output(blocks * p.page, p.kv_heads, p.head_size).index_copy_(0, slots, source[rows])
+            cache = self.make.output(blocks * p.page, *source.shape[1:]).index_copy_(0, slots, source[rows])
             cache = cache.unflatten(0, (blocks, p.page)).transpose(1, 2)
             caches.append(cache if p.token_major else cache.contiguous())
         return *caches, tables.to(device, p.index)
@@ -91,7 +103,7 @@ class Instance:
         p, ints = self.problem, self.make.ints
         key, value, tables = self._stored()
         shared = {
-            "out": self.make.output(*self.query.shape),
+            "out": self.make.output(*self.query.shape[:2], self.value.shape[2]),
             "query": self.query,
             "block_tables": tables,
             "scale": self.scale,
@@ -101,6 +113,11 @@ class Instance:
             "sinks": self.sinks,
             "kv_starts": None if p.kv_starts is None else ints(p.kv_starts, p.index),
         }
+        if p.cache_scales:
+            key, value = key.to(E4M3), value.to(E4M3)
+            shared["k_scale"], shared["v_scale"] = p.cache_scales
+        if p.lse:
+            shared["lse"] = self.make.output(*self.query.shape[:2], dtype=torch.float32)
         if p.queries is None:
             return shared | {
                 "key_cache": key,
@@ -124,13 +141,18 @@ class Instance:
     def run(self, arguments=None):
         arguments = arguments or self.arguments()
         (torch.ops.ex.paged_attention if self.problem.queries is None else torch.ops.ex.flash_attn_prefill)(**arguments)
+        self.lse = arguments.get("lse")
         return arguments["out"]
 
     def _rows(self, b, low, high):
-        """Queries low to high - 1 of sequence b: exactly, and as plain PyTorch would round them in the dtype."""
+        """Queries low to high - 1 of sequence b: exactly, and as plain PyTorch would round them in the dtype.
+
+        Then their exact log-sum-exp.
+        """
         p, dtype, device = self.problem, self.query.dtype, self.query.device
         query = self.query[self.cu_q[b] + low : self.cu_q[b] + high].double().unflatten(1, (p.kv_heads, -1))
         key, value = (t[self.cu_k[b] : self.cu_k[b + 1]].double() for t in (self.key, self.value))
+        key, value = key * self.scales[0], value * self.scales[1]
         scores = self.scale * torch.einsum("qhgd,khd->hgqk", query, key).flatten(0, 1)
         scores = torch.stack([scores, scores.to(dtype).double()])
         j = torch.arange(p.keys[b], device=device)
@@ -146,9 +168,11 @@ class Instance:
             visible = visible & (ahead <= (0 if p.causal else p.window_right))
         sinks = scores.new_full((p.heads,), -torch.inf) if self.sinks is None else self.sinks.double()
         logits = [scores.where(visible, -torch.inf), sinks[:, None, None].expand(2, -1, high - low, 1)]
-        weights = torch.cat(logits, dim=-1).softmax(-1)[..., :-1].where(visible, 0.0)
+        logits = torch.cat(logits, dim=-1)
+        weights = logits.softmax(-1)[..., :-1].where(visible, 0.0)
         weights[1] = weights[1].to(dtype)
-        return torch.einsum("nhgqk,khd->nqhgd", weights.unflatten(1, (p.kv_heads, -1)), value).flatten(2, 3)
+        rows = torch.einsum("nhgqk,khd->nqhgd", weights.unflatten(1, (p.kv_heads, -1)), value).flatten(2, 3)
+        return rows, logits[0].logsumexp(-1).T
 
     def check(self, out):
         p = self.problem
@@ -156,12 +180,18 @@ class Instance:
         for b, count in enumerate(p.query_counts):
             step = max(1, 2**23 // max(1, p.heads * p.keys[b]))
             parts += [self._rows(b, low, min(count, low + step)) for low in range(0, count, step)]
-        answer, plain = torch.cat(parts, dim=1) if parts else self.query.new_empty(2, 0, *out.shape[1:]).double()
+        nothing = self.query.new_empty(2, 0, *out.shape[1:]).double()
+        answer, plain = torch.cat([nothing, *(rows for rows, _ in parts)], dim=1)
         floor = 8 if out.dtype == torch.float32 else 1  # `plain` has exact sums, whose errors matter in float32 alone
         try:
             assert_rows_close(out[self.cu_q[0] : self.cu_q[-1]], answer, plain.to(out.dtype), floor)
         except AssertionError as error:
             raise AssertionError(f"{out.dtype} {p}\n(row = token * {p.heads} + head) {error}") from None
+        if p.lse:
+            log_sums = torch.full_like(self.lse, torch.nan, dtype=torch.float64)
+            log_sums[self.cu_q[0] : self.cu_q[-1]] = torch.cat([sums for _, sums in parts])
+            atol = 1e-3 * max(p.softcap, 0.1)  # the GPU's tanh has 11 bits
+            torch.testing.assert_close(self.lse.double(), log_sums, rtol=1e-5, atol=atol, equal_nan=True)
         if p.margin:
             assert out[: p.margin].isnan().all() and out[-p.margin :].isnan().all(), "wrote a row of no sequence"
 
