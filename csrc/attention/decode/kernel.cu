@@ -204,6 +204,11 @@ __global__ void __launch_bounds__(Shape::kWarps * 32, Shape::kBlocksPerSm)
 // What one block streams in about the time that balancing and merging take.
 constexpr int64_t kShortPieceBytes = 256 << 10;
 
+// Half the SMs can draw nearly all the bandwidth, unless they must also widen what they read.
+static bool draws_bandwidth(const Params& params, const Device& device, int64_t blocks) {
+  return (params.cache_dtype == DType::kFloat8 ? 10 : 20) * blocks >= 9 * device.sm_count;
+}
+
 // The blocks of a grid whose clusters are dealt on the GPU, or 0 where that would not pay: if no unit can be long, if
 // the batch leaves no blocks to spare, or if a cluster for each KV head may be too little for one long sequence.
 static int choose_dealt_blocks(const Params& params, const Device& device, int resident, int block_keys) {
@@ -212,7 +217,7 @@ static int choose_dealt_blocks(const Params& params, const Device& device, int r
   const int64_t units = int64_t{params.sequences} * params.kv_heads;
   const int room = resident * 10 / 11 / kMaxCluster * kMaxCluster;  // a cluster cannot span two groups of SMs
   if (keys <= 2 * block_keys || units + (kMaxCluster - 1) * int64_t{params.kv_heads} > room) return 0;
-  const bool draws_enough = 20 * params.kv_heads * kMaxCluster >= 9 * device.sm_count;
+  const bool draws_enough = draws_bandwidth(params, device, params.kv_heads * kMaxCluster);
   const int64_t piece_bytes = int64_t{keys} / kMaxCluster * token_bytes(params);
   if (!draws_enough && piece_bytes > kShortPieceBytes * params.kv_heads) return 0;
   return std::min<int64_t>(room, units * kMaxCluster);
@@ -228,8 +233,7 @@ static int choose_cluster(const Params& params, const Device& device, int block_
   int cluster = 1;
   while (cluster < most && units * cluster * 2 <= device.sm_count && cluster * block_keys < keys) cluster *= 2;
   const int64_t piece_bytes = int64_t{keys} / cluster * token_bytes(params);
-  // Half the SMs can draw nearly all the bandwidth.
-  if (20 * units * cluster < 9 * device.sm_count) return piece_bytes <= kShortPieceBytes ? cluster : 0;
+  if (!draws_bandwidth(params, device, units * cluster)) return piece_bytes <= kShortPieceBytes ? cluster : 0;
   return params.sequences == 1 || piece_bytes <= 2 * kShortPieceBytes ? cluster : 0;
 }
 
