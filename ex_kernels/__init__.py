@@ -11,11 +11,12 @@ from ex_kernels.gemm import group_gemm, hgemm, moe_expert_gemm, moe_expert_gemm_
 from ex_kernels.grouped_routing import grouped_topk
 from ex_kernels.int4 import Int4Weight, quantize_int4
 from ex_kernels.int4.ops import fused_experts_int4, fused_moe_forward_int4
+from ex_kernels.linear_attention import causal_conv1d, gated_delta_rule
 from ex_kernels.linear_layer import linear
 from ex_kernels.merge import merge_attention
 from ex_kernels.moe import fused_experts, fused_moe_forward, moe_decode, moe_forward
 from ex_kernels.moe_steps import gelu_and_mul, moe_combine_result, moe_expand_input, silu_and_mul
-from ex_kernels.norm import fused_add_rms_norm, rms_norm
+from ex_kernels.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
 from ex_kernels.quant import QuantizedWeight, quantize
 from ex_kernels.quant.ops import (
     fused_experts_quantized,
@@ -32,6 +33,7 @@ __all__ = [
     "Int4Weight",
     "QuantizedWeight",
     "Tier",
+    "causal_conv1d",
     "device_tier",
     "flash_attn_prefill",
     "fused_add_rms_norm",
@@ -41,6 +43,8 @@ __all__ = [
     "fused_moe_forward",
     "fused_moe_forward_int4",
     "fused_moe_forward_quantized",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "gelu_and_mul",
     "group_gemm",
     "group_gemm_quantized",

@@ -1,4 +1,4 @@
-"""RMS norm, alone or after adding to a residual."""
+"""RMS norm, alone, after adding to a residual, or before a gate."""
 
 from __future__ import annotations
 
@@ -31,6 +31,12 @@ def _check_rms_norm(call: Call, out: Tensor, x: Tensor, weight: Tensor, eps: flo
     call.shape("out", out, *x.shape)
 
 
+def _check_gated(call: Call, out: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> None:
+    _check_rms_norm(call, out, x, weight, eps)
+    call.dtype("gate", gate, x.dtype)
+    call.shape("gate", gate, *x.shape)
+
+
 def _check_fused_add(call: Call, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
     _check_inputs(call, x, weight, eps)
     call.dtype("residual", residual, *dict.fromkeys([x.dtype, torch.float32]))
@@ -43,6 +49,11 @@ def _fused_add_in_steps(x: Tensor, residual: Tensor, weight: Tensor, eps: float)
 
 _rms_norm = define(
     "rms_norm(Tensor(a!) out, Tensor x, Tensor weight, float eps) -> ()", _check_rms_norm, torch_tier.rms_norm
+)
+_gated_rms_norm = define(
+    "gated_rms_norm(Tensor(a!) out, Tensor x, Tensor gate, Tensor weight, float eps) -> ()",
+    _check_gated,
+    torch_tier.gated_rms_norm,
 )
 _fused_add_rms_norm = define(
     "fused_add_rms_norm(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps) -> ()",
@@ -62,6 +73,19 @@ def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         eps: Added to the mean square.
     """
     _rms_norm(out, x, weight, eps)
+
+
+def gated_rms_norm(out: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> None:
+    """`out = rms_norm(x) * silu(gate)`, in float32 and rounded once.
+
+    Args:
+        out: With the shape and dtype of `x`, written. It may be `x` or `gate` itself.
+        x: `[..., H]`, in float16, bfloat16 or float32.
+        gate: With the shape and dtype of `x`.
+        weight: `[H]`, in any of those dtypes.
+        eps: Added to the mean square.
+    """
+    _gated_rms_norm(out, x, gate, weight, eps)
 
 
 def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:

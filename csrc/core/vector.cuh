@@ -32,6 +32,8 @@ class Vector {
   EX_DEVICE void store(S* target) const {
     if constexpr (kSize == 1) {
       scatter(target, 1, 1);
+    } else if constexpr (kWords == 2) {
+      *reinterpret_cast<uint2*>(target) = make_uint2(words_[0], words_[1]);
     } else {
       static_assert(kWords % 4 == 0, "only whole 16-byte vectors are stored");
 #pragma unroll

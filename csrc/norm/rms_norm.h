@@ -1,4 +1,4 @@
-// RMS norm, with or without a residual. All strides are in elements.
+// RMS norm, alone, after a residual or before a gate. All strides are in elements.
 #pragma once
 
 #include "runtime/device.h"
@@ -19,6 +19,7 @@ struct RmsNormParams {
   NormRows x;
   NormRows out;       // may be x
   NormRows residual;  // if it has data, x is added to it and the sum is normalised
+  NormRows gate;      // if it has data, the result is multiplied by its SiLU; not with a residual
   NormRows weight;    // one row
   int rows = 0;
   int inner_rows = 1;

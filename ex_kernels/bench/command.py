@@ -11,7 +11,7 @@ import torch
 from ex_kernels import _info
 from ex_kernels._checks import dtype_name
 from ex_kernels._extension import device_tier
-from ex_kernels.bench import attention, dense, moe, torch_moe
+from ex_kernels.bench import attention, dense, linear_attention, moe, torch_moe
 from ex_kernels.bench.case import Plan
 from ex_kernels.bench.options import shape_flags, shape_problem
 from ex_kernels.bench.report import markdown
@@ -65,9 +65,11 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
     decode = partial(attend, queries=1, peers=attention.decode_peers, paged=True)
     cache8 = partial(decode, cache_dtype=torch.float8_e4m3fn)
     prefill = partial(attend, peers=attention.prefill_peers, paged=False)
+    delta = partial(linear_attention.delta_case, heads=heads, dtype=dtype)
     norm = partial(dense.norm_case, width=layer.hidden, dtype=dtype, peers=dense.norm_peers)
     tokens, context = options.tokens, options.context
     prompts = [(batch, context // batch) for batch in PREFILL_BATCHES if batch <= context]
+    steps = [(batch, 1) for batch in DECODE_BATCHES]
     groups = {
         "moe": [Plan(f"T={t}", partial(experts, tokens=t)) for t in tokens],
         "int4": [Plan(f"T={t}", partial(packed, format="int4", tokens=t)) for t in tokens],
@@ -83,6 +85,7 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
         "decode": [Plan(f"B={b} L={context}", partial(decode, lengths=[context] * b)) for b in DECODE_BATCHES],
         "cache8": [Plan(f"B={b} L={context}", partial(cache8, lengths=[context] * b)) for b in DECODE_BATCHES],
         "prefill": [Plan(f"B={b} L={q}", partial(prefill, lengths=[q] * b, queries=q)) for b, q in prompts],
+        "delta": [Plan(f"B={b} L={n}", partial(delta, batch=b, length=n)) for b, n in dict.fromkeys(steps + prompts)],
         "norm": [Plan(f"{t}x{layer.hidden}", partial(norm, rows=t)) for t in tokens],
     }
     return {group: groups[group] for group in options.only}

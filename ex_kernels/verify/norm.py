@@ -27,6 +27,14 @@ def _rms_norm(inputs: Inputs) -> Pairs:
         yield out, _normed(exact(x), weight)
 
 
+def _gated_rms_norm(inputs: Inputs) -> Pairs:
+    for width in WIDTHS:
+        x, gate, weight = inputs.normal(TOKENS, width), inputs.normal(TOKENS, width), inputs.normal(width)
+        out = torch.full_like(x, torch.nan)
+        ex_kernels.gated_rms_norm(out, x, gate, weight, EPS)
+        yield out, _normed(exact(x), weight) * exact(gate) * exact(gate).sigmoid()
+
+
 def _fused_add_rms_norm(inputs: Inputs) -> Pairs:
     for width in WIDTHS:
         x, residual, weight = inputs.normal(TOKENS, width), inputs.normal(TOKENS, width), inputs.normal(width)
@@ -74,6 +82,7 @@ def _cache(inputs: Inputs, together: bool) -> Pairs:
 CHECKS = {
     "rms_norm": _rms_norm,
     "fused_add_rms_norm": _fused_add_rms_norm,
+    "gated_rms_norm": _gated_rms_norm,
     "rotary_embedding": _rotary_embedding,
     "reshape_and_cache": partial(_cache, together=True),
     "write_cache": partial(_cache, together=False),

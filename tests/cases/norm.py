@@ -16,6 +16,10 @@ def _rms_norm(*row):
     }
 
 
+def _gated(make, size):
+    return _rms_norm(3, 128)(make, size) | {"gate": make.normal(size, 3, 128)}
+
+
 def _fused_add(residual_dtype=None):
     return lambda make, size: {
         "x": make.normal(size, 776),
@@ -72,6 +76,7 @@ def _narrowing_writes(make, size):
 
 
 NORM = Case("rms_norm", _rms_norm(1536))
+GATED = Case("gated_rms_norm", _gated)
 FUSED = Case("fused_add_rms_norm", _fused_add())
 ROTARY = Case("rotary_embedding", _rotary)
 BOTH = Case("reshape_and_cache", _reshape_and_cache)
@@ -79,6 +84,7 @@ ONE = Case("write_cache", _write_cache)
 CASES = [
     NORM,
     Case("rms_norm", _rms_norm(3, 128), "heads"),
+    GATED,
     FUSED,
     Case("fused_add_rms_norm", _fused_add(torch.float32), "float32-residual"),
     ROTARY,
@@ -107,6 +113,9 @@ BAD_CALLS = [
     BadCall(NORM, {"weight": T.int}, f"weight has dtype int32, but needs {FLOAT_NAMES}"),
     BadCall(NORM, {"eps": -1e-6}, "eps has value -1e-06, but needs a finite value, 0 or more"),
     BadCall(NORM, {"eps": 1e39}, "eps has value 1e+39, but needs a value that float32 can hold"),
+    BadCall(GATED, {"gate": T.float}, "gate has dtype float32, but needs float16"),
+    BadCall(GATED, {"gate": lambda t: t[:, 0]}, "gate has shape [13, 128], but needs shape [13, 3, 128]"),
+    BadCall(GATED, {"out": T.float}, "out has dtype float32, but needs float16"),
     BadCall(FUSED, {"eps": math.nan}, "eps has value nan, but needs a finite value, 0 or more"),
     BadCall(FUSED, {"residual": T.bfloat16}, "residual has dtype bfloat16, but needs float16 or float32"),
     BadCall(FUSED, {"x": T.float}, "residual has dtype float16, but needs float32"),

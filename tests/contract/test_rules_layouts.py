@@ -76,7 +76,7 @@ def test_gpu_agrees_with_the_host(cuda, case):
     for dtype in case.dtypes(cuda):
         arguments = case.build(Maker(cuda, dtype))
         on_the_host = map_tensors(torch.Tensor.cpu, arguments)
-        assert_agree(case.run(arguments), case.run(on_the_host))
+        assert_agree(case.across_tiers(case.run(arguments)), case.across_tiers(case.run(on_the_host)))
 
 
 @pytest.mark.filterwarnings("ignore:ex_kernels runs its slower")
@@ -85,7 +85,8 @@ def test_torch_tier_twin_agrees(device, case):
     """The twin is what a GPU without compiled code runs."""
     twin = getattr(getattr(torch.ops.ex_torch_tier, case.name), case.overload._overloadname)
     arguments = case.seeded(device)
-    assert_agree(case.results(twin(**arguments), arguments), case.run(case.seeded(device)))
+    results = case.results(twin(**arguments), arguments)
+    assert_agree(case.across_tiers(results), case.across_tiers(case.run(case.seeded(device))))
 
 
 @each_case

@@ -9,7 +9,7 @@ from cases import each_case
 from support import assert_agree
 
 NO_BOUND = {"limit": 0.0, "softcap": 0.0, "window_left": -1, "window_right": -1}
-UPPER_BOUNDS = ("max_seq_len", "max_seqlen_q", "max_seqlen_k")
+UPPER_BOUNDS = ("max_seq_len", "max_seqlen", "max_seqlen_q", "max_seqlen_k")
 CACHE_SCALES = {("write_cache", "scale")} | {
     (op, name)
     for op in ("reshape_and_cache", "paged_attention", "flash_attn_prefill")

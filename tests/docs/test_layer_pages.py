@@ -1,16 +1,16 @@
-"""docs/attention.md and docs/norm.md are true: their examples run, and they give each op's arguments."""
+"""The families' pages are true: their examples run, and they give each op's arguments."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-from cases import attention, norm
+from cases import attention, linear_attention, norm
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize(("name", "cases"), [("attention.md", attention.CASES), ("norm.md", norm.CASES)])
+@pytest.mark.parametrize(("name", "cases"), [("attention.md", attention.CASES), ("linear_attention.md", linear_attention.CASES), ("norm.md", norm.CASES)])
 def test_page(name, cases):
     page = (DOCS / name).read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})

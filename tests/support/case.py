@@ -22,6 +22,7 @@ class Case:
     variant: str = ""  # tells two cases of one op apart
     size: int = 13
     matrix: bool = False  # takes only the tier's matrix dtypes
+    rounds_state: bool = False  # its float32 results pass through float16 or bfloat16 in the kernels
 
     def __str__(self):
         return f"{self.op}-{self.variant}" if self.variant else self.op
@@ -57,6 +58,10 @@ class Case:
         """All that a call gave: what it returned, then what it wrote."""
         returned = [] if returned is None else [returned] if isinstance(returned, torch.Tensor) else list(returned)
         return returned + [arguments[name] for name in self.written if arguments.get(name) is not None]
+
+    def across_tiers(self, results):
+        """The results in the precision to which two tiers agree."""
+        return [result.to(results[0].dtype) for result in results] if self.rounds_state else results
 
     def run(self, arguments):
         return self.results(self.overload(**arguments), arguments)

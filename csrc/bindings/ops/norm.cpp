@@ -1,4 +1,4 @@
-// rms_norm and fused_add_rms_norm.
+// rms_norm, fused_add_rms_norm and gated_rms_norm.
 #include <cmath>
 
 #include "bindings/torch/register.h"
@@ -31,7 +31,7 @@ struct Levels {
   int inner_rows = 1;
 };
 
-std::optional<Levels> merge_axes(const Tensor& x, const Tensor& other) {
+std::optional<Levels> merge_axes(const Tensor& x, const Tensor& other, const Tensor* gate) {
   Levels levels;
   int previous = -1;
   for (int axis = x.dim() - 2; axis >= 0; --axis) {
@@ -39,7 +39,7 @@ std::optional<Levels> merge_axes(const Tensor& x, const Tensor& other) {
     const auto follows = [&](const Tensor& t) { return t.stride(axis) == t.stride(previous) * t.size(previous); };
     if (previous < 0) {
       levels.inner_axis = axis;
-    } else if (!follows(x) || !follows(other)) {
+    } else if (!follows(x) || !follows(other) || (gate && !follows(*gate))) {
       if (levels.outer_axis >= 0) return std::nullopt;
       levels.outer_axis = axis;
     }
@@ -56,12 +56,13 @@ NormRows rows_of(const Tensor& tensor, const Levels& levels) {
 }
 
 // `other` is the residual if `adds`, and else the output.
-void normalise(const Call& call, const Tensor& x, const Tensor& other, bool adds, const Tensor& weight, double eps) {
+void normalise(const Call& call, const Tensor& x, const Tensor& other, bool adds, const Tensor& weight, double eps, const Tensor* gate = nullptr) {
   if (x.numel() == 0) return;
-  const std::optional<Levels> levels = merge_axes(x, other);
+  const std::optional<Levels> levels = merge_axes(x, other, gate);
   if (!levels) {
     const Tensor dense_x = call.contiguous(x), dense_other = call.contiguous(other);
-    normalise(call, dense_x, dense_other, adds, weight, eps);
+    const Tensor dense_gate = gate ? call.contiguous(*gate) : dense_x;
+    normalise(call, dense_x, dense_other, adds, weight, eps, gate ? &dense_gate : nullptr);
     if (!other.is_contiguous()) other.copy_from(dense_other);
     if (adds && !x.is_contiguous()) x.copy_from(dense_x);
     return;
@@ -69,6 +70,7 @@ void normalise(const Call& call, const Tensor& x, const Tensor& other, bool adds
   RmsNormParams params;
   params.x = params.out = rows_of(x, *levels);
   (adds ? params.residual : params.out) = rows_of(other, *levels);
+  if (gate) params.gate = rows_of(*gate, *levels);
   params.weight = rows_of(weight, {});
   params.width = x.size(-1);
   params.rows = x.numel() / params.width;
@@ -78,12 +80,24 @@ void normalise(const Call& call, const Tensor& x, const Tensor& other, bool adds
   launch_rms_norm(params, call.stream);
 }
 
-void rms_norm(const Call& call, const Tensor& out, const Tensor& x, const Tensor& weight, double eps) {
-  check_inputs(call, x, weight, eps);
+void check_output(const Call& call, const Tensor& out, const Tensor& x) {
   call.check_dtype("out", out, {x.dtype()});
   check_shaped_like_x(call, "out", out, x);
   call.check_writable("out", out);
+}
+
+void rms_norm(const Call& call, const Tensor& out, const Tensor& x, const Tensor& weight, double eps) {
+  check_inputs(call, x, weight, eps);
+  check_output(call, out, x);
   normalise(call, x, out, false, weight, eps);
+}
+
+void gated_rms_norm(const Call& call, const Tensor& out, const Tensor& x, const Tensor& gate, const Tensor& weight, double eps) {
+  check_inputs(call, x, weight, eps);
+  check_output(call, out, x);
+  call.check_dtype("gate", gate, {x.dtype()});
+  check_shaped_like_x(call, "gate", gate, x);
+  normalise(call, x, out, false, weight, eps, &gate);
 }
 
 void fused_add_rms_norm(const Call& call, const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
@@ -97,6 +111,7 @@ void fused_add_rms_norm(const Call& call, const Tensor& x, const Tensor& residua
 }
 
 const CudaOp<rms_norm> rms_norm_op("rms_norm");
+const CudaOp<gated_rms_norm> gated_rms_norm_op("gated_rms_norm");
 const CudaOp<fused_add_rms_norm> fused_add_rms_norm_op("fused_add_rms_norm");
 
 }  // namespace

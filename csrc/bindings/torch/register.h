@@ -3,7 +3,7 @@
 //   Tensor hgemm(const Call& call, const Tensor& a, const Tensor& b);
 //   const CudaOp<hgemm> hgemm_op("hgemm");
 //
-// Parameters are Tensor, std::optional<Tensor>, int64_t, double, bool and std::string.
+// Parameters are Tensor, int64_t, double, bool and std::string, or a std::optional of the first or the last.
 // Results are void, Tensor or a std::tuple of them.
 #pragma once
 
@@ -51,12 +51,12 @@ template <typename T>
 T take(StableIValue value) {
   if constexpr (std::is_same_v<T, Tensor>) {
     return Tensor(read<AtenTensorHandle>(value));
-  } else if constexpr (std::is_same_v<T, std::optional<Tensor>>) {
+  } else if constexpr (std::is_same_v<T, std::optional<Tensor>> || std::is_same_v<T, std::optional<std::string>>) {
     const StableIValue* box = read<StableIValue*>(value);
     if (!box) return std::nullopt;
     const StableIValue inner = *box;
     delete box;
-    return take<Tensor>(inner);
+    return take<typename T::value_type>(inner);
   } else if constexpr (std::is_same_v<T, std::string>) {
     return take_string(read<StringHandle>(value));
   } else {

@@ -1,0 +1,148 @@
+// The gated delta rule token by token, in fp32. The columns of a state are independent, so a block holds 32 of them in
+// registers: 8 rows by 4 columns in each thread.
+//
+// With S the state before a token, out = decay * (q @ S) + (q . k) * delta. So both products with S, and the norms,
+// share one reduction over the rows, and a token costs one barrier.
+#include "core/vector.cuh"
+#include "linear_attention/delta_rule.h"
+#include "linear_attention/sequences.cuh"
+#include "ptx/memory.cuh"
+#include "runtime/launch.cuh"
+
+namespace ex::linear_attention {
+namespace {
+
+constexpr int kRows = 8, kColumns = 4;  // of one thread
+constexpr int kLanesAcross = 8;
+constexpr int kBlockColumns = kLanesAcross * kColumns;
+constexpr int kMaxThreads = kMaxHeadSize / kRows * kLanesAcross;
+constexpr int kEarlyBlocksPerSm = 6;  // about as many as can start while the kernel ahead still runs
+
+struct alignas(16) Products {
+  float key_state[kColumns], query_state[kColumns];
+  float key_key, query_query, query_key;
+
+  template <typename Combine>
+  EX_DEVICE void combine(const Products& other, Combine&& with) {
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+      key_state[c] = with(key_state[c], other.key_state[c]);
+      query_state[c] = with(query_state[c], other.query_state[c]);
+    }
+    key_key = with(key_key, other.key_key);
+    query_query = with(query_query, other.query_query);
+    query_key = with(query_key, other.query_key);
+  }
+};
+
+// Sums over the block's rows; every thread of a column gets the same bits. Two buffers spare a second barrier.
+EX_DEVICE Products sum_over_rows(Products own, int turn) {
+  __shared__ Products by_warp[2][kMaxThreads / kWarpSize][kLanesAcross];
+#pragma unroll
+  for (int distance = kLanesAcross; distance < kWarpSize; distance *= 2) {
+    own.combine(own, [&](float x, float) { return x + __shfl_xor_sync(kAllLanes, x, distance); });
+  }
+  if (lane_index() < kLanesAcross) by_warp[turn % 2][threadIdx.x / kWarpSize][lane_index()] = own;
+  __syncthreads();
+  Products total{};
+#pragma unroll 2
+  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+    total.combine(by_warp[turn % 2][warp][threadIdx.x % kLanesAcross], [](float x, float y) { return x + y; });
+  }
+  return total;
+}
+
+// The id may still be unwritten. That costs at most a useless prefetch, and it is read again after the wait.
+EX_DEVICE void prefetch_state(const DeltaRuleParams& p) {
+  const IndexView id = p.batch.state_ids.shifted(blockIdx.z * p.batch.state_ids.stride);
+  const unsigned slot = *static_cast<const volatile unsigned*>(id.data);
+  if (slot < p.batch.slots && threadIdx.x < p.key_size) {
+    ptx::prefetch_l2(p.state.head<float>(slot, blockIdx.y, threadIdx.x) + blockIdx.x * kBlockColumns);
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads, 3)
+    delta_rule_recurrent(const DeltaRuleParams p, int max_tokens, int early_sequences) {
+  const int head = blockIdx.y, key_head = head / (p.value_heads / p.key_heads);
+  const int row = threadIdx.x / kLanesAcross * kRows;
+  const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
+  const bool has_rows = row < p.key_size, has_columns = column < p.value_size;
+  if (blockIdx.z < early_sequences) prefetch_state(p);
+  ptx::begin_kernel();
+
+  const Span span = whole_sequence(p.batch, blockIdx.z);
+  const auto out = [&](int token) { return p.out.head<T>(token, head, 0) + column; };
+  if (span.slot < 0) {
+    for (int token = span.begin + row / kRows; token < span.end; token += blockDim.x / kLanesAcross) {
+      if (has_columns) Vector<T, kColumns>().store(out(token));
+    }
+    return;
+  }
+  if (span.length() == 0 || span.length() > max_tokens) return;
+
+  float* const stored = p.state.head<float>(span.slot, head, row) + column;
+  Vector<float, kColumns> state[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    if (has_rows && has_columns) state[r].load(stored + r * p.state.inner_stride);
+  }
+
+#pragma unroll 1
+  for (int t = span.begin; t < span.end; ++t) {
+    Vector<T, kRows> query, key;
+    Vector<T, kColumns> value;
+    if (has_rows) {
+      query.load(p.query.head<T>(t, key_head, 0) + row);
+      key.load(p.key.head<T>(t, key_head, 0) + row);
+    }
+    if (has_columns) value.load(p.value.head<T>(t, head, 0) + column);
+    const float log_decay = load_float(p.log_decay.heads, t * p.log_decay.token_stride, head);
+    const float beta = load_float(p.beta.heads, t * p.beta.token_stride, head);
+
+    Products own{};
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      own.key_key += key[r] * key[r];
+      own.query_query += query[r] * query[r];
+      own.query_key += query[r] * key[r];
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        own.key_state[c] += key[r] * state[r][c];
+        own.query_state[c] += query[r] * state[r][c];
+      }
+    }
+    const Products sum = sum_over_rows(own, t);
+    const float decay = expf(log_decay);
+    const float key_scale = p.normalize ? rsqrtf(sum.key_key + kNormEpsilon) : 1.0f;
+    const float query_scale = p.normalize ? rsqrtf(sum.query_query + kNormEpsilon) : 1.0f;
+    float delta[kColumns];  // with the key's scale in it
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+      delta[c] = key_scale * beta * (value[c] - decay * key_scale * sum.key_state[c]);
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) state[r].fill([&](int c) { return decay * state[r][c] + key[r] * delta[c]; });
+    value.fill([&](int c) { return p.scale * (query_scale * (decay * sum.query_state[c] + sum.query_key * delta[c])); });
+    if (row == 0 && has_columns) value.store(out(t));
+  }
+
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    if (has_rows && has_columns) state[r].store(stored + r * p.state.inner_stride);
+  }
+}
+
+}  // namespace
+
+void launch_recurrent(const DeltaRuleParams& p, int max_tokens, const Stream& stream) {
+  const dim3 grid(ceil_div(p.value_size, kBlockColumns), p.value_heads, p.batch.count);
+  const dim3 block(round_up(p.key_size / kRows * kLanesAcross, kWarpSize));
+  const int early_blocks = stream.device.dependent_launch ? stream.device.sm_count * kEarlyBlocksPerSm : 0;
+  const int early_sequences = ceil_div(early_blocks, grid.x * grid.y);
+  dispatch_half(p.dtype, [&](auto zero) {
+    launch(delta_rule_recurrent<decltype(zero)>, {grid, block}, stream, p, max_tokens, early_sequences);
+  });
+}
+
+}  // namespace ex::linear_attention
