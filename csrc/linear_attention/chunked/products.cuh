@@ -23,6 +23,7 @@ struct ChunkProducts {
     clear(by_queries);
 #pragma unroll
     for (int k = 0; k < Shape::kKeyBlocks; ++k) {
+      if (stage.keys_end_before(k)) break;
       const auto narrow = WarpMma::accumulators_to_a(state[k]);
 #pragma unroll
       for (int n = 0; n < kBlocks; ++n) {
@@ -55,9 +56,10 @@ struct ChunkProducts {
 
   static EX_DEVICE void add_to_state(State& state, const Operand& deltas, const Stage<Shape>& stage) {
 #pragma unroll
-    for (int k = 0; k < kBlocks; ++k) {
+    for (int n = 0; n < Shape::kKeyBlocks; ++n) {
+      if (stage.keys_end_before(n)) break;
 #pragma unroll
-      for (int n = 0; n < Shape::kKeyBlocks; ++n) {
+      for (int k = 0; k < kBlocks; ++k) {
         WarpMma::step(state[n], deltas[k], WarpMma::load_b_n_major(stage.keys(n / 4), 16 * k, n % 4 * 16));
       }
     }

@@ -58,9 +58,6 @@ class StateColumns {
     if constexpr (Shape::kTier == 90) load_values();  // ptxas drains wgmma before an ldmatrix
     Products::read_state(recalled, outputs, state_, stage);
     if constexpr (Shape::kTier != 90) load_values();
-    const float decay = stage.factors(0).chunk_decay;
-#pragma unroll
-    for (int i = 0; i < Shape::kKeyBlocks * 8; ++i) state_[i / 8][i % 8] *= decay;
     const Factors key_reads(stage, &TokenFactors::key_reads);
 
     Products::template finish<1>(recalled);
@@ -75,6 +72,9 @@ class StateColumns {
     Products::template finish<1>(outputs);
 #pragma unroll
     for (int i = 0; i < kBlocks * 8; ++i) outputs[i / 8][i % 8] *= query_reads(i / 8, i % 8);
+    const float decay = stage.factors(0).chunk_decay;
+#pragma unroll
+    for (int i = 0; i < Shape::kKeyBlocks * 8; ++i) state_[i / 8][i % 8] *= decay;
 
     Products::template finish<0>(deltas);
 #pragma unroll
@@ -178,7 +178,7 @@ class Scanner {
  private:
   static EX_DEVICE void barrier() { ptx::barrier_sync(1, ScanShape<Shape>::kThreads); }
 
-  EX_DEVICE Stage<Shape> stage(uint32_t chunk) const { return {shared_ + chunk % kStages * Stage<Shape>::kBytes}; }
+  EX_DEVICE Stage<Shape> stage(uint32_t chunk) const { return {shared_ + chunk % kStages * Stage<Shape>::kBytes, p_.key_size}; }
 
   // The number passes through the first tile of keys, which is idle between works.
   EX_DEVICE int claim() const {

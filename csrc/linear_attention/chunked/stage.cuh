@@ -27,6 +27,11 @@ struct Stage {
   static_assert(Shape::kTier != 90 || kBytes % 1024 == 0, "wgmma's tiles start on 1024-byte boundaries");
 
   char* data;
+  int key_size;
+
+  // Whether wide keys have ended before this block of 16 columns. The branch also keeps ptxas from starting so many
+  // products at once that it spills.
+  EX_DEVICE bool keys_end_before(int block) const { return kPanels > 2 && block % 4 == 0 && 16 * block >= key_size; }
 
   EX_DEVICE uint32_t address(int offset) const { return ptx::shared_address(data) + offset; }
   EX_DEVICE Panel keys(int panel) const { return {address(panel * kPanelBytes)}; }
@@ -66,9 +71,9 @@ struct Stage {
   }
 
   EX_DEVICE uint16_t& element(int first_token, int first_column, int accumulator) const {
-    const int token = Shape::WarpMma::column(accumulator), column = Shape::WarpMma::row(accumulator / 2 % 2);
-    const uint32_t chunk = Panel{kValues}.block_chunk(first_token, first_column, token, column / 8);
-    return reinterpret_cast<uint16_t*>(data + chunk)[column % 8];
+    const uint32_t column = first_column + Shape::WarpMma::row(accumulator / 2 % 2);
+    const uint32_t in_eight = Panel{kValues}.chunk(Shape::WarpMma::column(accumulator % 2), column / 8) + column % 8 * 2;
+    return *reinterpret_cast<uint16_t*>(data + in_eight + (first_token + accumulator / 4 * 8) * Panel::kRowBytes);
   }
 };
 
