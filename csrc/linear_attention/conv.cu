@@ -132,7 +132,8 @@ __global__ void __launch_bounds__(kThreads, kTaps == 4 && sizeof(T) == 2 ? 7 : 4
   const int first_channel = blockIdx.y * kThreads * kTileChannels, tile = blockIdx.x - p.batch.count * kTileChannels;
   ptx::begin_kernel();
   if (tile < 0) {
-    begin_sequence<T, kTaps>(p, blockIdx.x / kTileChannels, first_channel + blockIdx.x % kTileChannels * kThreads + threadIdx.x);
+    begin_sequence<T, kTaps>(p, blockIdx.x / kTileChannels,
+                             first_channel + blockIdx.x % kTileChannels * kThreads + threadIdx.x);
   } else {
     convolve_tile<T, kTaps>(p, tile, first_channel + threadIdx.x * kTileChannels);
   }

@@ -123,7 +123,8 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) state[r].fill([&](int c) { return decay * state[r][c] + key[r] * delta[c]; });
-    value.fill([&](int c) { return p.scale * (query_scale * (decay * sum.query_state[c] + sum.query_key * delta[c])); });
+    value.fill(
+        [&](int c) { return p.scale * (query_scale * (decay * sum.query_state[c] + sum.query_key * delta[c])); });
     if (row == 0 && has_columns) value.store(out(t));
   }
 

@@ -73,7 +73,11 @@ def delta_case(source: Source, batch: int, length: int, heads: Heads, dtype: tor
         log_decay=-functional.softplus(source.normal(torch.float32, rows, heads.query) - 3),
         beta=source.normal(torch.float32, rows, heads.query).sigmoid(),
     )
-    out, ids, offsets = torch.empty_like(tokens.value), source.ints(range(batch)), source.ints(range(0, rows + 1, length))
+    out, ids, offsets = (
+        torch.empty_like(tokens.value),
+        source.ints(range(batch)),
+        source.ints(range(0, rows + 1, length)),
+    )
 
     def ours(state: Tensor) -> Tensor:
         ex_kernels.gated_delta_rule(out, *tokens, state, ids, offsets, length, heads.size**-0.5)

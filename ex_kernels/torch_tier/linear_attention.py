@@ -1,4 +1,4 @@
-"""The gated delta rule and the causal convolution. Both read the lengths on the host, and batch those that are equal."""
+"""The gated delta rule and the causal convolution. Both read the lengths on the host, and batch equal ones."""
 
 from __future__ import annotations
 

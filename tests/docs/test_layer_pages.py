@@ -10,7 +10,10 @@ from cases import attention, linear_attention, norm
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize(("name", "cases"), [("attention.md", attention.CASES), ("linear_attention.md", linear_attention.CASES), ("norm.md", norm.CASES)])
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [("attention.md", attention.CASES), ("linear_attention.md", linear_attention.CASES), ("norm.md", norm.CASES)],
+)
 def test_page(name, cases):
     page = (DOCS / name).read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})

@@ -56,7 +56,8 @@ NormRows rows_of(const Tensor& tensor, const Levels& levels) {
 }
 
 // `other` is the residual if `adds`, and else the output.
-void normalise(const Call& call, const Tensor& x, const Tensor& other, bool adds, const Tensor& weight, double eps, const Tensor* gate = nullptr) {
+void normalise(const Call& call, const Tensor& x, const Tensor& other, bool adds, const Tensor& weight, double eps,
+               const Tensor* gate = nullptr) {
   if (x.numel() == 0) return;
   const std::optional<Levels> levels = merge_axes(x, other, gate);
   if (!levels) {
@@ -92,7 +93,8 @@ void rms_norm(const Call& call, const Tensor& out, const Tensor& x, const Tensor
   normalise(call, x, out, false, weight, eps);
 }
 
-void gated_rms_norm(const Call& call, const Tensor& out, const Tensor& x, const Tensor& gate, const Tensor& weight, double eps) {
+void gated_rms_norm(const Call& call, const Tensor& out, const Tensor& x, const Tensor& gate, const Tensor& weight,
+                    double eps) {
   check_inputs(call, x, weight, eps);
   check_output(call, out, x);
   call.check_dtype("gate", gate, {x.dtype()});

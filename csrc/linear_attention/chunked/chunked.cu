@@ -7,6 +7,7 @@ namespace ex::linear_attention {
 namespace {
 
 constexpr int kTunedKeySize = 128;
+constexpr int kPrefetchBlocksPerSm = 1;  // how far ahead `prepare` brings queries and keys into L2
 
 // Calls body(ChunkShape{}).
 template <typename Body>
@@ -56,8 +57,10 @@ void launch_chunked(const DeltaRuleParams& p, void* memory, const Stream& stream
     using Scan = ScanShape<Shape>;
     const ChunkScratch scratch = ScratchPlan<Shape>(p).in(static_cast<char*>(memory));
     const dim3 chunks(tile_count(p.batch, Shape::kTokens) * p.key_heads);
-    launch(delta_rule_prepare<Shape>, {chunks, dim3(Preparer<Shape>::kThreads), sizeof(typename Preparer<Shape>::Shared)},
-           stream, p, scratch);
+    const int lead = ceil_div(kPrefetchBlocksPerSm * device.sm_count, p.key_heads) * Shape::kTokens;
+    launch(delta_rule_prepare<Shape>,
+           {chunks, dim3(Preparer<Shape>::kThreads), sizeof(typename Preparer<Shape>::Shared)}, stream, p, scratch,
+           lead);
 
     const int works = scratch.max_sequences * p.value_heads * ceil_div(p.value_size, kScanColumns);
     const int per_sm = std::clamp(device.shared_bytes_per_sm / Scan::kSharedBytes, 1, 2);  // registers allow two

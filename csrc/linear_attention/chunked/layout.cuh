@@ -11,6 +11,9 @@
 //
 // Queries and keys are never rounded. A key is multiplied by the power of two in its normalising factor, which keeps
 // the products within float16's range, and the rest of that factor joins the fp32 ones.
+//
+// A repeated key repeats the entries of the inverse, whose rounding errors would then add up over a chunk, to 40
+// epsilons. So the inverse is made, and its diagonal blocks are applied, as a rounded part and a remainder.
 #pragma once
 
 #include "linear_attention/delta_rule.h"
@@ -37,9 +40,11 @@ struct ChunkShape {
   static constexpr int kTokens = kTier == 90 ? 64 : 32, kTokenBlocks = kTokens / 16;
 
   // A token's record for one value head is its row of P up to the diagonal 16x16 block, its row of the solver
-  // (inverse(I + L) * diag(beta), transposed) from that block on, and its factors.
+  // (inverse(I + L) * diag(beta), transposed) from that block on, what rounding took from the solver's diagonal
+  // block, and its factors.
   static constexpr int kSolverOffset = 16 * sizeof(T);  // where the solver's column 0 would be
-  static constexpr int kFactorsOffset = kSolverOffset + kTokens * sizeof(T);
+  static constexpr int kRemainderOffset = kSolverOffset + kTokens * sizeof(T);
+  static constexpr int kFactorsOffset = kRemainderOffset + 16 * sizeof(T);
   static constexpr int kRecordBytes = kFactorsOffset + sizeof(TokenFactors);
 };
 
@@ -52,6 +57,8 @@ struct ChunkScratch {
   int max_sequences;
 };
 
-EX_DEVICE bool goes_in_chunks(const Span& span) { return span.slot >= 0 && span.end - span.first > kMaxRecurrentTokens; }
+EX_DEVICE bool goes_in_chunks(const Span& span) {
+  return span.slot >= 0 && span.end - span.first > kMaxRecurrentTokens;
+}
 
 }  // namespace ex::linear_attention

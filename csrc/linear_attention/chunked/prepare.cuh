@@ -31,6 +31,47 @@ EX_DEVICE void list_long_sequences(const Sequences& batch, const ChunkScratch& s
   if (lane_index() == 0) *scratch.claimed = 0;
 }
 
+// Two numbers as packed pairs whose sum has twice the precision of T.
+struct SplitPair {
+  uint32_t rounded, remainder;
+};
+
+template <typename T>
+EX_DEVICE SplitPair split_pair(float first, float second) {
+  const uint32_t rounded = pack_pair<T>(first, second);
+  const auto pair = bit_cast<Pair<T>>(rounded);
+  return {rounded, pack_pair<T>(first - to_float(pair.x), second - to_float(pair.y))};
+}
+
+template <typename T>
+EX_DEVICE void store_split(uint32_t rounded, uint32_t remainder, const float* eight, float factor) {
+  SplitPair pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = split_pair<T>(eight[2 * i] * factor, eight[2 * i + 1] * factor);
+  ptx::store_shared(rounded, uint4{pairs[0].rounded, pairs[1].rounded, pairs[2].rounded, pairs[3].rounded});
+  ptx::store_shared(remainder, uint4{pairs[0].remainder, pairs[1].remainder, pairs[2].remainder, pairs[3].remainder});
+}
+
+// The left operand of a product that is nearly as exact as fp32.
+template <typename HalfMma>
+struct SplitOperand {
+  typename HalfMma::A rounded, remainder;
+
+  static EX_DEVICE SplitOperand of(const float (&block)[8]) {
+    float rest[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) rest[i] = block[i] - to_float(from_float<__half>(block[i]));
+    return {HalfMma::accumulators_to_a(block), HalfMma::accumulators_to_a(rest)};
+  }
+
+  template <typename B>
+  EX_DEVICE void multiply(float (&sum)[8], const B& right, const B& right_remainder) const {
+    HalfMma::step(sum, remainder, right);
+    HalfMma::step(sum, rounded, right_remainder);
+    HalfMma::step(sum, rounded, right);
+  }
+};
+
 template <typename Shape>
 class Preparer {
   using T = typename Shape::Element;
@@ -49,9 +90,9 @@ class Preparer {
       uint16_t queries[kTokens][kKeySize], keys[kTokens][kKeySize];
     };
     struct Matrices {
-      uint16_t minus_lower[kTokens][kTokens];  // the blocks of -L below the diagonal
-      uint16_t inverses[kTokens][kTokens];     // of the diagonal blocks of I + L, transposed
-      float diagonal[kTokens][20];             // those blocks of L, padded against bank conflicts
+      // Below the diagonal the blocks of -L, and on it the transposed inverses of those of I + L.
+      uint16_t rounded[kTokens][kTokens], remainder[kTokens][kTokens];
+      float diagonal[kTokens][20];  // the diagonal blocks of L, padded against bank conflicts
       char records[kTokens][Shape::kRecordBytes];
     };
     union {
@@ -70,10 +111,12 @@ class Preparer {
         count_(min(span.length(), kTokens)),
         warp_(warp_index()) {}
 
-  EX_DEVICE void run(int key_head) {
+  // A block that starts a little later takes the rows that lie `lead` before these.
+  EX_DEVICE void run(int key_head, int lead) {
     const int group = p_.value_heads / p_.key_heads, end = (key_head + 1) * group;
     if (warp_ == 0) fetch_gates(key_head * group);
     load_rows(key_head);
+    prefetch_rows(key_head, begin_ - lead);
     __syncthreads();
     multiply();
 #pragma unroll 1
@@ -165,6 +208,15 @@ class Preparer {
     }
   }
 
+  // Few blocks fit an SM, and each loads for a small part of its life, which alone would leave the memory idle.
+  EX_DEVICE void prefetch_rows(int key_head, int first) const {
+    const int token = first + static_cast<int>(threadIdx.x / 2);
+    for (int column = threadIdx.x % 2 * 64; token >= 0 && token < begin_ && column < p_.key_size; column += 128) {
+      ptx::prefetch_l2(p_.query.head<T>(token, key_head, 0) + column);
+      ptx::prefetch_l2(p_.key.head<T>(token, key_head, 0) + column);
+    }
+  }
+
   EX_DEVICE void multiply() {
 #pragma unroll 2
     for (int k = 0; k < kKeySize; k += 16) {
@@ -179,8 +231,8 @@ class Preparer {
     }
   }
 
-  EX_DEVICE SquareTile minus_lower() const { return {ptx::shared_address(shared_.matrices.minus_lower)}; }
-  EX_DEVICE SquareTile inverses() const { return {ptx::shared_address(shared_.matrices.inverses)}; }
+  EX_DEVICE SquareTile rounded() const { return {ptx::shared_address(shared_.matrices.rounded)}; }
+  EX_DEVICE SquareTile remainder() const { return {ptx::shared_address(shared_.matrices.remainder)}; }
   EX_DEVICE uint32_t record(int row) const { return ptx::shared_address(shared_.matrices.records[row]); }
 
   EX_DEVICE void weigh() {
@@ -211,8 +263,9 @@ class Preparer {
           if (n == warp_) {
             *reinterpret_cast<float2*>(&shared_.matrices.diagonal[row][WarpMma::column(half)]) = lower;
           } else {
-            ptx::store_shared(minus_lower().chunk(row, 2 * n + half / 4) + 2 * WarpMma::column(0),
-                              pack_pair<__half>(-lower.x, -lower.y));
+            const SplitPair pair = split_pair<__half>(-lower.x, -lower.y);
+            ptx::store_shared(rounded().chunk(row, 2 * n + half / 4) + 2 * WarpMma::column(0), pair.rounded);
+            ptx::store_shared(remainder().chunk(row, 2 * n + half / 4) + 2 * WarpMma::column(0), pair.remainder);
           }
         }
       }
@@ -228,8 +281,8 @@ class Preparer {
       x[i] = i == lane_index() % 16 ? 1.0f : 0.0f;
 #pragma unroll
       for (int j = 0; j < i; j += 4) {
-        const auto lower = bit_cast<Vector<float, 4>>(
-            *reinterpret_cast<const float4*>(&shared_.matrices.diagonal[16 * warp_ + i][j]));
+        const auto lower =
+            bit_cast<Vector<float, 4>>(*reinterpret_cast<const float4*>(&shared_.matrices.diagonal[16 * warp_ + i][j]));
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           if (j + c < i) x[i] -= lower[c] * x[j + c];
@@ -239,18 +292,16 @@ class Preparer {
     if (lane_index() < 16) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Vector<__half, 8> piece;
-        piece.fill([&](int i) { return x[8 * half + i]; });
-        ptx::store_shared(inverses().chunk(row, 2 * warp_ + half), bit_cast<uint4>(piece));
+        const int piece = 2 * warp_ + half;
+        store_split<__half>(rounded().chunk(row, piece), remainder().chunk(row, piece), x + 8 * half, 1.0f);
       }
       return;
     }
     const float beta = shared_.beta[row];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Vector<T, 8> piece;
-      piece.fill([&](int i) { return x[8 * half + i] * beta; });
-      ptx::store_shared(record(row) + Shape::kSolverOffset + (2 * warp_ + half) * 16, bit_cast<uint4>(piece));
+      store_split<T>(record(row) + Shape::kSolverOffset + (2 * warp_ + half) * 16,
+                     record(row) + Shape::kRemainderOffset + half * 16, x + 8 * half, beta);
     }
     const float own = shared_.log2_decay[row], last = shared_.log2_decay[kTokens - 1];
     const float since_start = ptx::exp2_approx(own), key_scale = shared_.key_scale[row];
@@ -262,22 +313,25 @@ class Preparer {
   // Block i of this warp's column of the inverse X is X[i][i] * sum over m < i of -L[i][m] * X[m]. Transposed, each
   // result is the left operand of the next products, and stays in registers.
   EX_DEVICE void solve_blocks_below() {
-    typename HalfMma::A solved[kBlocks];
-    solved[0] = HalfMma::load_a(inverses(), 16 * warp_, 16 * warp_);
+    using Operand = SplitOperand<HalfMma>;
+    const int own = 16 * warp_;
+    Operand solved[kBlocks] = {{HalfMma::load_a(rounded(), own, own), HalfMma::load_a(remainder(), own, own)}};
 #pragma unroll
     for (int distance = 1; distance < kBlocks; ++distance) {
-      const int corner = 16 * (warp_ + distance);
+      const int corner = own + 16 * distance;
       if (corner >= kTokens) break;
       float sum[8] = {}, block[8] = {};
 #pragma unroll
       for (int m = 0; m < distance; ++m) {
-        HalfMma::step(sum, solved[m], HalfMma::load_b(minus_lower(), corner, 16 * (warp_ + m)));
+        solved[m].multiply(sum, HalfMma::load_b(rounded(), corner, own + 16 * m),
+                           HalfMma::load_b(remainder(), corner, own + 16 * m));
       }
-      HalfMma::step(block, HalfMma::accumulators_to_a(sum), HalfMma::load_b_n_major(inverses(), corner, corner));
-      solved[distance] = HalfMma::accumulators_to_a(block);
+      Operand::of(sum).multiply(block, HalfMma::load_b_n_major(rounded(), corner, corner),
+                                HalfMma::load_b_n_major(remainder(), corner, corner));
+      solved[distance] = Operand::of(block);
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        const int row = 16 * warp_ + HalfMma::row(i / 2 % 2);
+        const int row = own + HalfMma::row(i / 2 % 2);
         const float beta = shared_.beta[row];
         ptx::store_shared(record(row) + Shape::kSolverOffset + 2 * (corner + HalfMma::column(i)),
                           pack_pair<T>(block[i] * beta, block[i + 1] * beta));
@@ -305,8 +359,9 @@ class Preparer {
 };
 
 template <typename Shape>
-__global__ void __launch_bounds__(Preparer<Shape>::kThreads, 4)
-    delta_rule_prepare(const __grid_constant__ DeltaRuleParams p, const __grid_constant__ ChunkScratch scratch) {
+__global__ void __launch_bounds__(Preparer<Shape>::kThreads, 3)
+    delta_rule_prepare(const __grid_constant__ DeltaRuleParams p, const __grid_constant__ ChunkScratch scratch,
+                       int lead) {
   if constexpr (builds_tier(Shape::kTier)) {
     extern __shared__ __align__(128) char prepare_shared[];
     // Backwards, so that the chunks which the scan needs first are still in L2.
@@ -316,7 +371,7 @@ __global__ void __launch_bounds__(Preparer<Shape>::kThreads, 4)
     const Span span = rest_from_tile<Shape::kTokens>(p.batch, work / p.key_heads);
     if (span.length() == 0 || !goes_in_chunks(span)) return;
     auto& shared = *reinterpret_cast<typename Preparer<Shape>::Shared*>(prepare_shared);
-    Preparer<Shape>(p, scratch, shared, span).run(work % p.key_heads);
+    Preparer<Shape>(p, scratch, shared, span).run(work % p.key_heads, lead);
   } else {
     __trap();
   }

@@ -37,6 +37,7 @@ struct ChunkProducts {
     clear(deltas);
 #pragma unroll
     for (int k = 0; k < kBlocks; ++k) {
+      WarpMma::step(deltas[k], errors[k], WarpMma::load_b_n_major(stage.solver_remainder(), 16 * k, 16 * k));
 #pragma unroll
       for (int n = k; n < kBlocks; ++n) {
         WarpMma::step(deltas[n], errors[k], WarpMma::load_b_n_major(stage.solver(), 16 * k, 16 * n));
@@ -95,7 +96,10 @@ struct ChunkProducts<Shape, true> {
   }
 
   static EX_DEVICE void solve(Accumulators& deltas, const Operand& errors, const Stage<Shape>& stage) {
-    start<true>(deltas, errors, stage.solver().base, false);
+    ptx::wgmma_fence();
+    issue<true>(deltas, errors, stage.solver_remainder().base, false);
+    issue<true>(deltas, errors, stage.solver().base, true);
+    ptx::wgmma_commit();
   }
 
   static EX_DEVICE void add_to_outputs(Accumulators& outputs, const Operand& deltas, const Stage<Shape>& stage) {
@@ -113,14 +117,21 @@ struct ChunkProducts<Shape, true> {
   }
 
  private:
-  // With kNMajor the tile at `address` is stored [k][n], and else [n][k].
   template <bool kNMajor, int kCount, int kSteps>
   static EX_DEVICE void start(float (&accumulators)[kCount][8], const typename WarpMma::A (&left)[kSteps],
                               uint32_t address, bool accumulate) {
-    constexpr int kPanelBytes = Stage<Shape>::kPanelBytes;
-    const uint64_t tile = ptx::wgmma_descriptor(address, kNMajor ? kPanelBytes : 16);
     if (accumulate) ptx::pin_accumulators<kCount * 8>(accumulators[0]);
     ptx::wgmma_fence();
+    issue<kNMajor>(accumulators, left, address, accumulate);
+    ptx::wgmma_commit();
+  }
+
+  // With kNMajor the tile at `address` is stored [k][n], and else [n][k].
+  template <bool kNMajor, int kCount, int kSteps>
+  static EX_DEVICE void issue(float (&accumulators)[kCount][8], const typename WarpMma::A (&left)[kSteps],
+                              uint32_t address, bool accumulate) {
+    constexpr int kPanelBytes = Stage<Shape>::kPanelBytes;
+    const uint64_t tile = ptx::wgmma_descriptor(address, kNMajor ? kPanelBytes : 16);
 #pragma unroll
     for (int k = 0; k < kSteps; ++k) {
       const uint32_t bytes = kNMajor ? k * 16 * 128 : k / 4 * kPanelBytes + k % 4 * 32;
@@ -128,7 +139,6 @@ struct ChunkProducts<Shape, true> {
       ptx::Wgmma<kCount * 16>::template from_registers<T, kNMajor>(accumulators[0], left[k].r, right,
                                                                    accumulate || k > 0);
     }
-    ptx::wgmma_commit();
   }
 };
 

@@ -92,7 +92,8 @@ class StateColumns {
     for (int n = 0; n < kBlocks; ++n) {
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = pack_pair<T>(outputs[n][2 * i] * p_.scale, outputs[n][2 * i + 1] * p_.scale);
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = pack_pair<T>(outputs[n][2 * i] * p_.scale, outputs[n][2 * i + 1] * p_.scale);
       stage.store_outputs(pairs, 16 * n, own_columns_);
     }
     Products::template finish<0>(state_);
@@ -130,8 +131,7 @@ class StateColumns {
     for (int k = 0; k < Shape::kKeyBlocks; ++k, corner += 16 * stride) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        visit(state_[k][i], corner + (i / 4 * 8 + i % 2) * stride + WarpMma::row(i / 2 % 2),
-              16 * k < rows);
+        visit(state_[k][i], corner + (i / 4 * 8 + i % 2) * stride + WarpMma::row(i / 2 % 2), 16 * k < rows);
       }
     }
   }
@@ -178,7 +178,9 @@ class Scanner {
  private:
   static EX_DEVICE void barrier() { ptx::barrier_sync(1, ScanShape<Shape>::kThreads); }
 
-  EX_DEVICE Stage<Shape> stage(uint32_t chunk) const { return {shared_ + chunk % kStages * Stage<Shape>::kBytes, p_.key_size}; }
+  EX_DEVICE Stage<Shape> stage(uint32_t chunk) const {
+    return {shared_ + chunk % kStages * Stage<Shape>::kBytes, p_.key_size};
+  }
 
   // The number passes through the first tile of keys, which is idle between works.
   EX_DEVICE int claim() const {
@@ -203,10 +205,9 @@ class Scanner {
       if constexpr (kMoves) {
         if (chunk > 0) mover.store_outputs(stage(chunk - 1), begin + (chunk - 1) * kTokens);
         if (const int ahead = chunk + kStages - 1; ahead < chunks) {
-          mover.for_each_piece(stage(ahead), begin + ahead * kTokens,
-                               [](int, uint32_t address, const void* source, bool valid) {
-                                 ptx::copy_async(address, source, valid);
-                               });
+          mover.for_each_piece(
+              stage(ahead), begin + ahead * kTokens,
+              [](int, uint32_t address, const void* source, bool valid) { ptx::copy_async(address, source, valid); });
         }
         ptx::commit_copies();
       }
@@ -219,7 +220,7 @@ class Scanner {
 
   EX_DEVICE void scan_through_registers(const Mover& mover, StateColumns<Shape>& state, int begin, int chunks) const {
     constexpr bool kFetchesAhead = Shape::kKeySize <= 128;
-    constexpr int kHeld = kFetchesAhead ? Mover::kPieces : 7;
+    constexpr int kHeld = kFetchesAhead ? Mover::kPieces : 8;
     uint4 held[kHeld] = {};
     const auto fetch = [&](int chunk, int batch) {
       mover.for_each_piece(stage(0), begin + chunk * kTokens, [&](int i, uint32_t, const void* source, bool valid) {

@@ -22,7 +22,8 @@ struct Stage {
   static constexpr int kPanels = Shape::kKeySize / 64, kPanelBytes = Shape::kTokens * Panel::kRowBytes;
   static constexpr int kSquareBytes = Shape::kTokens * Square::kRowBytes;
   static constexpr int kValues = 2 * kPanels * kPanelBytes, kScores = kValues + kPanelBytes;
-  static constexpr int kSolver = kScores + kSquareBytes, kFactors = kSolver + kSquareBytes;
+  static constexpr int kSolver = kScores + kSquareBytes, kRemainder = kSolver + kSquareBytes;
+  static constexpr int kFactors = kRemainder + kSquareBytes;
   static constexpr int kBytes = kFactors + Shape::kTokens * sizeof(TokenFactors);
   static_assert(Shape::kTier != 90 || kBytes % 1024 == 0, "wgmma's tiles start on 1024-byte boundaries");
 
@@ -39,6 +40,7 @@ struct Stage {
   EX_DEVICE Panel values() const { return {address(kValues)}; }  // the outputs take their place
   EX_DEVICE Square scores() const { return {address(kScores)}; }
   EX_DEVICE Square solver() const { return {address(kSolver)}; }
+  EX_DEVICE Square solver_remainder() const { return {address(kRemainder)}; }
   EX_DEVICE const TokenFactors& factors(int token) const {
     return reinterpret_cast<const TokenFactors*>(data + kFactors)[token];
   }
@@ -72,7 +74,8 @@ struct Stage {
 
   EX_DEVICE uint16_t& element(int first_token, int first_column, int accumulator) const {
     const uint32_t column = first_column + Shape::WarpMma::row(accumulator / 2 % 2);
-    const uint32_t in_eight = Panel{kValues}.chunk(Shape::WarpMma::column(accumulator % 2), column / 8) + column % 8 * 2;
+    const uint32_t in_eight =
+        Panel{kValues}.chunk(Shape::WarpMma::column(accumulator % 2), column / 8) + column % 8 * 2;
     return *reinterpret_cast<uint16_t*>(data + in_eight + (first_token + accumulator / 4 * 8) * Panel::kRowBytes);
   }
 };
@@ -87,7 +90,7 @@ class ChunkMover {
   static constexpr int kSquareLanes = kTokens / 8, kSquareTurns = kTokens * kSquareLanes / kScanThreads;
 
  public:
-  static constexpr int kPieces = (2 * Tiles::kPanels + 1) * kPanelTurns + 2 * kSquareTurns + 1;  // of one thread
+  static constexpr int kPieces = (2 * Tiles::kPanels + 1) * kPanelTurns + 3 * kSquareTurns + 1;  // of one thread
 
   EX_DEVICE ChunkMover(const DeltaRuleParams& p, const ChunkScratch& scratch, const ScanWork& work)
       : p_(p), scratch_(scratch), work_(work), key_head_(work.head / (p.value_heads / p.key_heads)) {}
@@ -122,6 +125,9 @@ class ChunkMover {
       move(number++, stage.scores().chunk(row, across), source, row < count && across / 2 <= row / 16);
       move(number++, stage.solver().chunk(row, across), source + Shape::kSolverOffset,
            row < count && across / 2 >= row / 16);
+      move(number++, stage.solver_remainder().chunk(row, across),
+           records + row * Shape::kRecordBytes + Shape::kRemainderOffset + across % 2 * 16,
+           row < count && across / 2 == row / 16);
     }
     if (thread() < kTokens) {
       move(number, stage.address(Tiles::kFactors + thread() * sizeof(TokenFactors)),

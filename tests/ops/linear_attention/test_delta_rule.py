@@ -96,7 +96,7 @@ def test_weak_decay_between_resets(make):
     check(arguments | {"scale": 1.0})
 
 
-@pytest.mark.parametrize(("distinct", "noise", "beta"), [(1, 0, 1.0), (1, 0, 0.99), (1, 0.05, 0.99), (3, 0, 0.999)])
+@pytest.mark.parametrize(("distinct", "noise", "beta"), [(1, 0, 1), (1, 0, 0.99), (1, 0.05, 0.97), (3, 0, 0.99)])
 def test_repeated_keys_with_beta_near_one(device, matrix_dtype, distinct, noise, beta):
     """Each output is then a sum of up to 64 rounded deltas that mostly cancel."""
     make = Maker(device, matrix_dtype)
@@ -105,7 +105,7 @@ def test_repeated_keys_with_beta_near_one(device, matrix_dtype, distinct, noise,
     arguments["query"] += arguments["key"]
     arguments["beta"].fill_(beta)
     arguments["log_decay"] *= 1e-4
-    check(arguments, floor=8)
+    check(arguments, floor=5)
 
 
 @pytest.mark.parametrize(("keys", "values"), [(1e-4, 2000), (5000, 0.01), (0, 2000)])
