@@ -129,9 +129,9 @@ class ChunkMover {
            records + row * Shape::kRecordBytes + Shape::kRemainderOffset + across % 2 * 16,
            row < count && across / 2 == row / 16);
     }
-    if (thread() < kTokens) {
-      move(number, stage.address(Tiles::kFactors + thread() * sizeof(TokenFactors)),
-           records + thread() * Shape::kRecordBytes + Shape::kFactorsOffset, thread() < count);
+    if (const int row = thread(); row < kTokens) {
+      move(number, stage.address(Tiles::kFactors + row * sizeof(TokenFactors)),
+           records + row * Shape::kRecordBytes + Shape::kFactorsOffset, row < count);
     }
   }
 
