@@ -24,7 +24,7 @@ from ex_kernels.quant.ops import (
     group_gemm_quantized,
     linear_quantized,
 )
-from ex_kernels.rotary import rotary_embedding
+from ex_kernels.rotary import multimodal_rotary_embedding, rotary_embedding
 from ex_kernels.routing import moe_align_block_size, moe_gen_idx, moe_topk_softmax, topk_softmax
 
 __version__ = "0.1.0"
@@ -62,6 +62,7 @@ __all__ = [
     "moe_forward",
     "moe_gen_idx",
     "moe_topk_softmax",
+    "multimodal_rotary_embedding",
     "paged_attention",
     "quantize",
     "quantize_int4",

@@ -24,6 +24,14 @@ struct RotaryParams {
   bool aligned = false;  // every head and every row of cos_sin is dense and starts on a 16-byte boundary
 };
 
+// A token has a time, a height and a width, and each pair turns by one of them. RotaryParams::positions are the times.
+struct RotarySections {
+  int64_t axis_stride = 0;  // of the positions
+  int time_pairs = 0, height_pairs = 0, width_pairs = 0;
+  bool interleaved = false;
+};
+
 void launch_rotary(const RotaryParams& params, const Stream& stream);
+void launch_rotary(const RotaryParams& params, const RotarySections& sections, const Stream& stream);
 
 }  // namespace ex

@@ -38,24 +38,57 @@ def fused_add_rms_norm(call: Call, x: Tensor, residual: Tensor, weight: Tensor, 
     rms_norm(call, x, residual.add_(x), weight, eps)
 
 
-def rotary_embedding(
-    call: Call, positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cache: Tensor, is_neox: bool
-) -> None:
-    call.values_between("positions", positions, 0, len(cache) - 1)
-    if cache.numel() == 0:
-        return
+def _angles(positions: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Each position's row of the cache, and whether it has one."""
     rows = positions.long().clamp(0, len(cache) - 1)
-    known = (rows == positions)[..., None, None]
-    cos, sin = cache[rows].float().unsqueeze(-2).chunk(2, dim=-1)
+    return cache[rows].float(), rows == positions
+
+
+def _rotate(query: Tensor, key: Tensor | None, head_size: int, angles: Tensor, known: Tensor, is_neox: bool) -> None:
+    known = known[..., None, None]
+    cos, sin = angles.unsqueeze(-2).chunk(2, dim=-1)
     for heads in (query,) if key is None else (query, key):
-        if heads.dim() == positions.dim() + 1:
+        if heads.dim() == angles.dim():
             heads = heads.unflatten(-1, (heads.shape[-1] // head_size, head_size))
-        turning = heads[..., : cache.shape[1]]
+        turning = heads[..., : angles.shape[-1]]
         first, second = turning.chunk(2, dim=-1) if is_neox else (turning[..., ::2], turning[..., 1::2])
         x, y = first.float(), second.float()
         new_x, new_y = (x * cos - y * sin).where(known, x), (y * cos + x * sin).where(known, y)
         first.copy_(new_x)
         second.copy_(new_y)
+
+
+def rotary_embedding(
+    call: Call, positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cache: Tensor, is_neox: bool
+) -> None:
+    call.values_between("positions", positions, 0, len(cache) - 1)
+    if cache.numel() > 0:
+        _rotate(query, key, head_size, *_angles(positions, cache), is_neox)
+
+
+def multimodal_rotary_embedding(
+    call: Call,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cache: Tensor,
+    is_neox: bool,
+    time_pairs: int,
+    height_pairs: int,
+    width_pairs: int,
+    interleaved: bool,
+) -> None:
+    call.values_between("positions", positions, 0, len(cache) - 1)
+    if cache.numel() == 0:
+        return
+    pair = torch.arange(cache.shape[1] // 2, device=cache.device).repeat(2)
+    if interleaved:
+        by_height, by_width = (pair % 3 == 1) & (pair // 3 < height_pairs), (pair % 3 == 2) & (pair // 3 < width_pairs)
+    else:
+        by_height, by_width = pair >= time_pairs, pair >= time_pairs + height_pairs
+    (time, height, width), known = _angles(positions, cache)
+    _rotate(query, key, head_size, width.where(by_width, height.where(by_height, time)), known.all(0), is_neox)
 
 
 def write_cache(call: Call, rows: Tensor, cache: Tensor, slot_mapping: Tensor, scale: float) -> None:

@@ -54,6 +54,20 @@ def _rotary_embedding(inputs: Inputs) -> Pairs:
         yield heads, torch.stack([turned.real, turned.imag], dim=axis).flatten(-2)
 
 
+def _multimodal_rotary_embedding(inputs: Inputs) -> Pairs:
+    angles = inputs.normal(TOKENS, 32, dtype=torch.float32)
+    positions = torch.randint(TOKENS, (3, TOKENS), generator=inputs.generator)
+    cache = torch.cat([angles.cos(), angles.sin()], dim=1)
+    for interleaved, axes in ((False, [0] * 14 + [1] * 9 + [2] * 9), (True, [0, 1, 2] * 9 + [0] * 5)):
+        heads = inputs.normal(TOKENS, 6, 64)
+        turn = torch.exp(1j * exact(angles).gather(0, positions[axes].T))[:, None]
+        turned = torch.complex(*exact(heads).chunk(2, dim=-1)) * turn
+        ex_kernels.multimodal_rotary_embedding(
+            inputs.ints(positions), heads[:, :4], heads[:, 4:], 64, cache, True, 14, 9, 9, interleaved=interleaved
+        )
+        yield heads, torch.cat([turned.real, turned.imag], dim=-1)
+
+
 def _cache(inputs: Inputs, together: bool) -> Pairs:
     rows, caches = inputs.normal(2, TOKENS, 2, 64), inputs.normal(2, 4, 2, 16, 64)
     slots, answer = torch.randperm(64, generator=inputs.generator)[:TOKENS], exact(caches)
@@ -84,6 +98,7 @@ CHECKS = {
     "fused_add_rms_norm": _fused_add_rms_norm,
     "gated_rms_norm": _gated_rms_norm,
     "rotary_embedding": _rotary_embedding,
+    "multimodal_rotary_embedding": _multimodal_rotary_embedding,
     "reshape_and_cache": partial(_cache, together=True),
     "write_cache": partial(_cache, together=False),
 }

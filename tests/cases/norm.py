@@ -51,6 +51,16 @@ def _rotary_batched(make, size):
     }
 
 
+def _multimodal(make, size):
+    sections = {"time_pairs": 8, "height_pairs": 12, "width_pairs": 12}
+    return _rotary(make, size) | {"positions": make.integers(0, 50, 3, size, dtype=torch.int64), **sections}
+
+
+def _multimodal_batched(make, size):
+    sections = {"time_pairs": 6, "height_pairs": 5, "width_pairs": 5, "interleaved": True}
+    return _rotary_batched(make, size) | {"positions": make.integers(0, 50, 3, 2, size), **sections}
+
+
 def _write_cache(make, size):
     slots = make.permutation(6 * 16, torch.int64)[:size].clone()
     slots[2:3] = -1
@@ -79,6 +89,7 @@ NORM = Case("rms_norm", _rms_norm(1536))
 GATED = Case("gated_rms_norm", _gated)
 FUSED = Case("fused_add_rms_norm", _fused_add())
 ROTARY = Case("rotary_embedding", _rotary)
+MULTIMODAL = Case("multimodal_rotary_embedding", _multimodal)
 BOTH = Case("reshape_and_cache", _reshape_and_cache)
 ONE = Case("write_cache", _write_cache)
 CASES = [
@@ -89,6 +100,8 @@ CASES = [
     Case("fused_add_rms_norm", _fused_add(torch.float32), "float32-residual"),
     ROTARY,
     Case("rotary_embedding", _rotary_batched, "batched"),
+    MULTIMODAL,
+    Case("multimodal_rotary_embedding", _multimodal_batched, "interleaved"),
     BOTH,
     Case("reshape_and_cache", _narrowing_writes, "8-bit"),
     ONE,
@@ -101,6 +114,7 @@ def _second(value):
 
 FLOAT_NAMES = "float16, bfloat16 or float32"
 HEADS = "shape [13, heads, 64] or [13, heads * 64]"
+AXES = "shape [3, T] or [3, B, S]"
 T = torch.Tensor
 
 BAD_CALLS = [
@@ -139,6 +153,13 @@ BAD_CALLS = [
     ),
     BadCall(ROTARY, {"positions": _second(50)}, "positions has value 50, but needs 0 to 49", bad_value=True),
     BadCall(ROTARY, {"positions": _second(-1)}, "positions has value -1, but needs 0 to 49", bad_value=True),
+    BadCall(MULTIMODAL, {"positions": T.float}, "positions has dtype float32, but needs int32 or int64"),
+    BadCall(MULTIMODAL, {"positions": lambda t: t[0]}, f"positions has shape [13], but needs {AXES}"),
+    BadCall(MULTIMODAL, {"positions": lambda t: t[:2]}, f"positions has shape [2, 13], but needs {AXES}"),
+    BadCall(MULTIMODAL, {"key": lambda t: t[1:]}, f"key has shape [12, 2, 64], but needs {HEADS}"),
+    BadCall(MULTIMODAL, {"height_pairs": -1}, "height_pairs has value -1, but needs 0 to 2146435071"),
+    BadCall(MULTIMODAL, {"time_pairs": 9}, "cos_sin_cache has width 64, but needs width 66, twice the sections' pairs"),
+    BadCall(MULTIMODAL, {"positions": _second(50)}, "positions has value 50, but needs 0 to 49", bad_value=True),
     BadCall(BOTH, {"key": lambda t: t.flatten(1)}, "key has shape [13, 128], but needs shape [T, Hkv, D]"),
     BadCall(BOTH, {"value": lambda t: t[1:]}, "value has shape [12, 2, 64], but needs shape [13, 2, 64]"),
     BadCall(

@@ -1,4 +1,4 @@
-// rotary_embedding.
+// rotary_embedding and multimodal_rotary_embedding.
 #include "rotary/rotary.h"
 
 #include "bindings/torch/register.h"
@@ -31,11 +31,11 @@ HeadsView heads_of(const Tensor& tensor, int token_axes, int64_t head_size) {
           tensor.stride(-1)};
 }
 
-void rotary_embedding(const Call& call, const Tensor& positions, const Tensor& query, const std::optional<Tensor>& key,
-                      int64_t head_size, const Tensor& cos_sin_cache, bool is_neox) {
-  call.check_index("positions", positions);
+// `positions` has one entry for each token. The result has no tokens if there is nothing to turn.
+RotaryParams checked_params(const Call& call, const Tensor& positions, const Tensor& query,
+                            const std::optional<Tensor>& key, int64_t head_size, const Tensor& cos_sin_cache,
+                            bool is_neox) {
   const int axes = positions.dim();
-  if (axes != 1 && axes != 2) call.refuse("positions", "shape " + to_text(positions.shape()), "shape [T] or [B, S]");
   call.check_limit("positions", positions.numel(), "tokens");
   call.check_range("head_size", head_size, 1, kMaxCount);
   RotaryParams params;
@@ -51,8 +51,8 @@ void rotary_embedding(const Call& call, const Tensor& positions, const Tensor& q
   if (width % 2 != 0 || width > head_size) {
     call.refuse("cos_sin_cache", "width " + std::to_string(width), "an even width up to " + std::to_string(head_size));
   }
-  call.check_values("positions", positions, 0, cos_sin_cache.size(0) - 1);
-  if (positions.numel() == 0 || cos_sin_cache.numel() == 0 || (params.query_heads | params.key_heads) == 0) return;
+  if (positions.numel() == 0 || cos_sin_cache.numel() == 0 || (params.query_heads | params.key_heads) == 0)
+    return params;
 
   params.query = heads_of(query, axes, head_size);
   if (key) params.key = heads_of(*key, axes, head_size);
@@ -68,10 +68,45 @@ void rotary_embedding(const Call& call, const Tensor& positions, const Tensor& q
   params.neox = is_neox;
   params.aligned = head_size * query.element_bytes() % 16 == 0 && query.has_aligned_rows() &&
                    (!key || key->has_aligned_rows()) && cos_sin_cache.has_aligned_rows();
-  launch_rotary(params, call.stream);
+  return params;
+}
+
+void rotary_embedding(const Call& call, const Tensor& positions, const Tensor& query, const std::optional<Tensor>& key,
+                      int64_t head_size, const Tensor& cos_sin_cache, bool is_neox) {
+  call.check_index("positions", positions);
+  const int axes = positions.dim();
+  if (axes != 1 && axes != 2) call.refuse("positions", "shape " + to_text(positions.shape()), "shape [T] or [B, S]");
+  const RotaryParams params = checked_params(call, positions, query, key, head_size, cos_sin_cache, is_neox);
+  call.check_values("positions", positions, 0, cos_sin_cache.size(0) - 1);
+  if (params.tokens > 0) launch_rotary(params, call.stream);
+}
+
+void multimodal_rotary_embedding(const Call& call, const Tensor& positions, const Tensor& query,
+                                 const std::optional<Tensor>& key, int64_t head_size, const Tensor& cos_sin_cache,
+                                 bool is_neox, int64_t time_pairs, int64_t height_pairs, int64_t width_pairs,
+                                 bool interleaved) {
+  call.check_index("positions", positions);
+  const Shape shape = positions.shape(), strides = positions.strides();
+  if ((shape.size() != 2 && shape.size() != 3) || shape[0] != 3) {
+    call.refuse("positions", "shape " + to_text(shape), "shape [3, T] or [3, B, S]");
+  }
+  const Tensor times = positions.view({shape.begin() + 1, shape.end()}, {strides.begin() + 1, strides.end()});
+  const RotaryParams params = checked_params(call, times, query, key, head_size, cos_sin_cache, is_neox);
+  call.check_range("time_pairs", time_pairs, 0, kMaxCount);
+  call.check_range("height_pairs", height_pairs, 0, kMaxCount);
+  call.check_range("width_pairs", width_pairs, 0, kMaxCount);
+  if (const int64_t width = 2 * (time_pairs + height_pairs + width_pairs); cos_sin_cache.size(1) != width) {
+    call.refuse("cos_sin_cache", "width " + std::to_string(cos_sin_cache.size(1)),
+                "width " + std::to_string(width) + ", twice the sections' pairs");
+  }
+  call.check_values("positions", positions, 0, cos_sin_cache.size(0) - 1);
+  const RotarySections sections{strides[0], static_cast<int>(time_pairs), static_cast<int>(height_pairs),
+                                static_cast<int>(width_pairs), interleaved};
+  if (params.tokens > 0) launch_rotary(params, sections, call.stream);
 }
 
 const CudaOp<rotary_embedding> rotary_embedding_op("rotary_embedding");
+const CudaOp<multimodal_rotary_embedding> multimodal_rotary_embedding_op("multimodal_rotary_embedding");
 
 }  // namespace
 }  // namespace ex
