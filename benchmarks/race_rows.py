@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend
 from vllm_kernels import Vllm
 
-from ex_kernels.bench import attention, dense, moe, torch_moe
+from ex_kernels.bench import attention, dense, latent, moe, torch_moe
 from ex_kernels.bench.attention import Attention, Heads
 from ex_kernels.bench.case import Peers, Plan, over
 from ex_kernels.bench.command import OTHER_FORMATS
@@ -110,6 +110,18 @@ def _attention_groups(vllm: Vllm) -> dict[str, list[Plan]]:
     }
 
 
+def _latent_groups(vllm: Vllm) -> dict[str, list[Plan]]:
+    attend = partial(latent.latent_case, dtype=torch.float16, peers=vllm.latent_attention)
+    shapes = ((1, 4096, 16), (1, 32768, 20), (32, 4096, 16), (16, 4096, 128))
+    return {
+        "latent": [Plan(f"B={b} L={n} H={h}", partial(attend, heads=h, lengths=[n] * b)) for b, n, h in shapes],
+        "latent-odd": [
+            Plan("one L=32768 among 63 of 500, H=16", partial(attend, heads=16, lengths=[32768] + [500] * 63)),
+            Plan("B=8 L=256 H=16 bound=30000", partial(attend, heads=16, lengths=[256] * 8, max_length=30000)),
+        ],
+    }
+
+
 def _small_groups(vllm: Vllm) -> dict[str, list[Plan]]:
     def norm_peers(sets: Sequence[dense.Norm]) -> Peers:
         return {**dense.norm_peers(sets), **vllm.norm(sets)}
@@ -141,4 +153,4 @@ def _small_groups(vllm: Vllm) -> dict[str, list[Plan]]:
 
 
 def plans(vllm: Vllm, moe_dtype: torch.dtype) -> dict[str, list[Plan]]:
-    return {**_moe_groups(vllm, moe_dtype), **_attention_groups(vllm), **_small_groups(vllm)}
+    return {**_moe_groups(vllm, moe_dtype), **_attention_groups(vllm), **_latent_groups(vllm), **_small_groups(vllm)}

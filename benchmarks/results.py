@@ -26,6 +26,8 @@ TITLES = {
     "prefill": "Prefill attention",
     "prefill-paged": "Prefill attention, paged",
     "attention-uneven": "Attention, uneven batches beside even ones",
+    "latent": "Latent attention",
+    "latent-odd": "Latent attention, odd batches",
     "norm": "RMS norm",
 }
 

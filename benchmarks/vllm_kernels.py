@@ -27,9 +27,10 @@ from vllm_packed import (
 )
 
 from ex_kernels.bench.attention import BLOCK_SIZE, Attention
-from ex_kernels.bench.case import Peers, over
+from ex_kernels.bench.case import Peers, Unsuitable, over
 from ex_kernels.bench.dense import Linear, Norm
 from ex_kernels.bench.inputs import cold_copies
+from ex_kernels.bench.latent import RANK, SCALE, Latent
 from ex_kernels.bench.torch_moe import Batch
 
 VERSION = "0.26.0"
@@ -38,6 +39,7 @@ LIBRARIES = (
     "vllm/_C_stable_libtorch.abi3.so",
     "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so",
 )
+LATENT_LIBRARY = "vllm/_flashmla_C.abi3.so"  # loaded only for the rows that need it
 MOE_SOURCE = "vllm/model_executor/layers/fused_moe/fused_moe.py"
 MOE_FUNCTIONS = ("fused_moe_kernel", "write_zeros_to_output", "invoke_fused_moe_triton_kernel", "get_default_config")
 TUNED_CARDS = {"H100": "NVIDIA_H100_80GB_HBM3", "H200": "NVIDIA_H200"}
@@ -114,6 +116,12 @@ def _fa3(batch: Attention, schedule: Tensor | None) -> Tensor:
     return batch.out
 
 
+def _flash_mla(batch: Latent, schedule: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    """The result, its log-sum-exp, and the two tensors of the schedule, which it makes if they are None."""
+    operands = (batch.query[:, None], batch.cache[:, :, None], RANK, batch.lengths, batch.tables)
+    return torch.ops._flashmla_C.dense_decode_fwd(*operands, SCALE, False, *schedule, None)
+
+
 def _rms_norm(norm: Norm) -> Tensor:
     torch.ops._C.rms_norm(*norm)
     return norm.out
@@ -131,6 +139,12 @@ class Vllm:
     def load(self) -> None:
         for name in LIBRARIES:
             torch.ops.load_library(str(self._root / name))
+
+    def _load_or_skip(self, name: str) -> None:
+        try:
+            torch.ops.load_library(str(self._root / name))
+        except OSError:
+            raise Unsuitable(f"{name} is missing or does not load") from None
 
     @cached_property
     def _triton_moe(self) -> SimpleNamespace:
@@ -217,6 +231,12 @@ class Vllm:
 
     def norm(self, sets: Sequence[Norm]) -> Peers:
         return {"vLLM": over(sets, _rms_norm)}
+
+    def latent_attention(self, sets: Sequence[Latent]) -> Peers:
+        """As in `attention`, the schedule is not timed."""
+        self._load_or_skip(LATENT_LIBRARY)
+        schedule = _flash_mla(sets[0], (None, None))[2:]
+        return {"FlashMLA": over(sets, lambda batch: _flash_mla(batch, schedule)[0][:, 0])}
 
     def attention(self, sets: Sequence[Attention]) -> Peers:
         """A paged batch's schedule is made once and not timed, since vLLM shares it among a model's layers."""

@@ -11,6 +11,7 @@ from ex_kernels.gemm import group_gemm, hgemm, moe_expert_gemm, moe_expert_gemm_
 from ex_kernels.grouped_routing import grouped_topk
 from ex_kernels.int4 import Int4Weight, quantize_int4
 from ex_kernels.int4.ops import fused_experts_int4, fused_moe_forward_int4
+from ex_kernels.latent import latent_attention
 from ex_kernels.linear_attention import causal_conv1d, gated_delta_rule
 from ex_kernels.linear_layer import linear
 from ex_kernels.merge import merge_attention
@@ -50,6 +51,7 @@ __all__ = [
     "group_gemm_quantized",
     "grouped_topk",
     "hgemm",
+    "latent_attention",
     "linear",
     "linear_quantized",
     "merge_attention",

@@ -22,6 +22,12 @@ EX_DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t panel_bytes = 16)
   return static_cast<uint64_t>(kEightRows >> 4 | kSwizzle128 << 30) << 32 | low;
 }
 
+// Describes one 64 x 16 operand without a swizzle, stored as [2][64][8]: k / 8, the row, and k % 8.
+EX_DEVICE uint64_t wgmma_block_descriptor(uint32_t address) {
+  constexpr uint32_t kEightRows = 128, kEightColumns = 1024;
+  return static_cast<uint64_t>(kEightRows >> 4) << 32 | (kEightColumns >> 4) << 16 | (address & 0x3ffff) >> 4;
+}
+
 // Before the first wgmma that uses registers which ordinary instructions have touched.
 EX_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -11,7 +11,7 @@ import torch
 from ex_kernels import _info
 from ex_kernels._checks import dtype_name
 from ex_kernels._extension import device_tier
-from ex_kernels.bench import attention, dense, linear_attention, moe, torch_moe
+from ex_kernels.bench import attention, dense, latent, linear_attention, moe, torch_moe
 from ex_kernels.bench.case import Plan
 from ex_kernels.bench.options import shape_flags, shape_problem
 from ex_kernels.bench.report import markdown
@@ -66,6 +66,7 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
     cache8 = partial(decode, cache_dtype=torch.float8_e4m3fn)
     prefill = partial(attend, peers=attention.prefill_peers, paged=False)
     delta = partial(linear_attention.delta_case, heads=heads, dtype=dtype)
+    shared_rows = partial(latent.latent_case, heads=heads.query, dtype=dtype, peers=latent.torch_peers)
     norm = partial(dense.norm_case, width=layer.hidden, dtype=dtype, peers=dense.norm_peers)
     tokens, context = options.tokens, options.context
     prompts = [(batch, context // batch) for batch in PREFILL_BATCHES if batch <= context]
@@ -86,6 +87,7 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
         "cache8": [Plan(f"B={b} L={context}", partial(cache8, lengths=[context] * b)) for b in DECODE_BATCHES],
         "prefill": [Plan(f"B={b} L={q}", partial(prefill, lengths=[q] * b, queries=q)) for b, q in prompts],
         "delta": [Plan(f"B={b} L={n}", partial(delta, batch=b, length=n)) for b, n in dict.fromkeys(steps + prompts)],
+        "latent": [Plan(f"B={b} L={context}", partial(shared_rows, lengths=[context] * b)) for b in DECODE_BATCHES],
         "norm": [Plan(f"{t}x{layer.hidden}", partial(norm, rows=t)) for t in tokens],
     }
     return {group: groups[group] for group in options.only}

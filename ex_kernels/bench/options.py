@@ -9,7 +9,21 @@ from typing import TypeVar
 from ex_kernels.attention import MAX_HEAD_SIZE
 from ex_kernels.routing import MAX_EXPERTS, MAX_TOPK
 
-GROUPS = ("moe", "int4", "formats", "moe_decode", "route", "hgemm", "linear", "decode", "cache8", "prefill", "delta", "norm")
+GROUPS = (
+    "moe",
+    "int4",
+    "formats",
+    "moe_decode",
+    "route",
+    "hgemm",
+    "linear",
+    "decode",
+    "cache8",
+    "prefill",
+    "latent",
+    "delta",
+    "norm",
+)
 MAX_COUNT = 2**20
 Item = TypeVar("Item")
 

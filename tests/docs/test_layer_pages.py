@@ -5,14 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from cases import attention, linear_attention, norm
+from cases import attention, latent, linear_attention, norm
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize(
     ("name", "cases"),
-    [("attention.md", attention.CASES), ("linear_attention.md", linear_attention.CASES), ("norm.md", norm.CASES)],
+    [
+        ("attention.md", attention.CASES),
+        ("latent.md", latent.CASES),
+        ("linear_attention.md", linear_attention.CASES),
+        ("norm.md", norm.CASES),
+    ],
 )
 def test_page(name, cases):
     page = (DOCS / name).read_text()
