@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ex_kernels._checks import ANY_FLOATS, FLOATS, INDICES, Call, bracketed, refuse_grad
-from ex_kernels._expert_checks import check_biases, check_choices, check_gating, check_logits
+from ex_kernels._expert_checks import check_biases, check_choices, check_gating, check_logits, w13_rows
 from ex_kernels._registry import define
 from ex_kernels.gemm import check_matrix
 from ex_kernels.quant.checks import check_activations
@@ -21,29 +21,30 @@ from ex_kernels.routing import MAX_TOPK, check_expert_count
 from ex_kernels.torch_tier import moe as torch_tier
 
 
-def _check_experts(call: Call, hidden: Tensor, w13: Tensor, w2: Tensor) -> int:
+def _check_experts(call: Call, hidden: Tensor, w13: Tensor, w2: Tensor, activation: str = "silu") -> int:
     """Check the weights against `hidden`, and return the number of experts."""
     call.dtype("hidden", hidden, *FLOATS)
     width = hidden.shape[-1]
     call.dtype("w13", w13, hidden.dtype)
-    experts, gate_and_up, _ = check_matrix(call, "w13", w13, "E", "2I", width)
+    letter, per_inner = w13_rows(activation)
+    experts, rows, _ = check_matrix(call, "w13", w13, "E", letter, width)
     check_expert_count(call, "w13", experts)
-    if gate_and_up % 2 != 0:
+    if rows % per_inner != 0:
         call.refuse_shape("w13", w13, "as many up rows as gate rows")
     call.dtype("w2", w2, hidden.dtype)
-    call.shape("w2", w2, experts, width, gate_and_up // 2)
+    call.shape("w2", w2, experts, width, rows // per_inner)
     return experts
 
 
 def _check_fused_experts(
     call: Call, hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, w13: Tensor, w2: Tensor, *options: Any
 ) -> Tensor:
-    activation, w13_bias, w2_bias, _, alpha, limit, up_offset = options
+    activation, w13_bias, w2_bias, interleaved, alpha, limit, up_offset = options
     tokens, _ = check_matrix(call, "hidden", hidden, "T", "H")
-    experts = _check_experts(call, hidden, w13, w2)
+    experts = _check_experts(call, hidden, w13, w2, activation)
     check_choices(call, tokens, topk_weights, topk_ids)
     check_biases(call, hidden, experts, w13.shape[1], w13_bias, w2_bias)
-    check_gating(call, activation, alpha, limit, up_offset)
+    check_gating(call, activation, alpha, limit, up_offset, interleaved)
     return hidden.new_empty(hidden.shape)
 
 
@@ -124,7 +125,8 @@ def fused_experts(
         topk_ids: `[T, k]`. An id outside [0, E) contributes nothing, and a token may name one expert twice.
         w13: `[E, 2I, H]`, gate rows first.
         w2: `[E, H, I]`.
-        activation: "silu", "gelu" or "gelu_tanh".
+        activation: "silu", "gelu" or "gelu_tanh"; or "relu2" for experts without a gate, which compute
+            `relu(up) ** 2`. Their `w13` is `[E, I, H]`, and its bias `[E, I]`.
         w13_bias: `[E, 2I]`, in the dtype of `hidden`.
         w2_bias: `[E, H]`, the same. It is added before the routing weight is applied.
         interleaved: Rows 2i and 2i + 1 of `w13` and `w13_bias` are gate i and up i.

@@ -22,6 +22,12 @@ EX_DEVICE float apply_gating(const Gating& gating, float gate, float up) {
   return gate * sigmoid(slope * gate) * up;
 }
 
+template <int kCount>
+EX_DEVICE void apply_relu_squared(float* values) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = values[i] < 0 ? 0.0f : values[i] * values[i];  // a NaN stays one
+}
+
 // Leaves the results in `gate`. The common case is tested once, outside the loop.
 template <int kCount>
 EX_DEVICE void apply_gating(const Gating& gating, float* gate, const float* up) {

@@ -7,6 +7,17 @@
 
 namespace ex {
 
+// What becomes of an accumulator after its bias.
+enum class Finish { kRowScale, kGating, kReluSquared };
+
+// Calls body with the projection's Finish as a type.
+template <typename Body>
+EX_DEVICE void with_finish(const Projection& projection, Body body) {
+  if (projection.gating) return body(std::integral_constant<Finish, Finish::kGating>{});
+  if (projection.gating.kind == Gating::kNone) return body(std::integral_constant<Finish, Finish::kRowScale>{});
+  body(std::integral_constant<Finish, Finish::kReluSquared>{});
+}
+
 template <typename T>
 EX_DEVICE float load_bias(const Projection& projection, int group, int column, bool up) {
   if (!projection.bias.data || column >= projection.columns) return 0.0f;

@@ -63,7 +63,7 @@ EX_DEVICE void prefetch_state(const DeltaRuleParams& p) {
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, 3)
-    delta_rule_recurrent(const DeltaRuleParams p, int max_tokens, int early_sequences) {
+    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, int early_sequences) {
   const int head = blockIdx.y, key_head = head / (p.value_heads / p.key_heads);
   const int row = threadIdx.x / kLanesAcross * kRows;
   const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
@@ -81,11 +81,16 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   }
   if (span.length() == 0 || span.length() > max_tokens) return;
 
-  float* const stored = p.state.head<float>(span.slot, head, row) + column;
+  // Worked out anew after the tokens, whose loop has no registers to keep it.
+  const auto stored = [&] {
+    const unsigned thread = ptx::fresh_thread_index();
+    return p.state.head<float>(span.slot, head, thread / kLanesAcross * kRows) + blockIdx.x * kBlockColumns + thread % kLanesAcross * kColumns;
+  };
+  const float* const source = stored();
   Vector<float, kColumns> state[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (has_rows && has_columns) state[r].load(stored + r * p.state.inner_stride);
+    if (has_rows && has_columns) state[r].load(source + r * p.state.inner_stride);
   }
 
 #pragma unroll 1
@@ -128,9 +133,10 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
     if (row == 0 && has_columns) value.store(out(t));
   }
 
+  float* const target = stored();
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (has_rows && has_columns) state[r].store(stored + r * p.state.inner_stride);
+    if (has_rows && has_columns) state[r].store(target + r * p.state.inner_stride);
   }
 }
 

@@ -114,6 +114,14 @@ EX_DEVICE void copy_async(uint32_t address, const void* source, bool valid = tru
                : "memory");
 }
 
+// The same for 4 or 8 bytes.
+template <int kBytes>
+EX_DEVICE void copy_words_async(uint32_t address, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(__cvta_generic_to_global(source)),
+               "n"(kBytes), "r"(valid ? kBytes : 0)
+               : "memory");
+}
+
 EX_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.

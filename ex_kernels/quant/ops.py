@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ex_kernels._checks import FLOATS, Call
-from ex_kernels._expert_checks import check_biases, check_choices, check_gating, check_logits
+from ex_kernels._expert_checks import check_biases, check_choices, check_gating, check_logits, w13_rows
 from ex_kernels._registry import define
 from ex_kernels.gemm import check_index_list, check_linear_bias, check_linear_input, check_matrix
 from ex_kernels.quant.checks import check_format, check_tensors
@@ -20,7 +20,14 @@ from ex_kernels.torch_tier import quantized as torch_tier
 
 
 def _check_weight(
-    call: Call, prefix: str, operands: Sequence[Any], x: Tensor, experts: int | str, rows: int | str, k: int
+    call: Call,
+    prefix: str,
+    operands: Sequence[Any],
+    x: Tensor,
+    experts: int | str,
+    rows: int | str,
+    k: int,
+    n_multiple: int = 1,
 ) -> tuple[int, int]:
     """Check a weight's operands against the sizes that are known, and return its E and N."""
     format, codes, scales, zeros, global_scales = operands
@@ -28,7 +35,7 @@ def _check_weight(
     call.dtype(name, codes, torch.int32)
     experts, n, _ = check_matrix(call, name, codes, experts, rows, k // codes_per_word(kind.bits))
     check_expert_count(call, name, experts)
-    if prefix == "w13_" and n % (2 * K_MULTIPLE) != 0:
+    if n % n_multiple != 0:
         call.refuse_shape(name, codes, "I to be a multiple of 32")
     check_tensors(call, prefix, kind, codes, scales, zeros, global_scales, x.dtype)
     return experts, n
@@ -59,21 +66,24 @@ def _check_group_gemm(call: Call, x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(rows, n)
 
 
-def _check_experts(call: Call, hidden: Tensor, w13: Sequence[Any], w2: Sequence[Any]) -> tuple[int, int]:
-    """Check `hidden` and the two weights, and return E and 2I."""
+def _check_experts(
+    call: Call, hidden: Tensor, w13: Sequence[Any], w2: Sequence[Any], activation: str = "silu"
+) -> tuple[int, int]:
+    """Check `hidden` and the two weights, and return E and the rows of w13."""
     _, width = check_matrix(call, "hidden", hidden, "T", "H")
     call.dtype("hidden", hidden, *FLOATS)
     _check_whole_runs(call, "hidden", hidden, "H")
-    experts, gate_and_up = _check_weight(call, "w13_", w13, hidden, "E", "2I", width)
-    _check_weight(call, "w2_", w2, hidden, experts, width, gate_and_up // 2)
-    return experts, gate_and_up
+    letter, per_inner = w13_rows(activation)
+    experts, rows = _check_weight(call, "w13_", w13, hidden, "E", letter, width, per_inner * K_MULTIPLE)
+    _check_weight(call, "w2_", w2, hidden, experts, width, rows // per_inner)
+    return experts, rows
 
 
 def check_fused_experts(call: Call, hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any) -> Tensor:
     activation, w13_bias, w2_bias, alpha, limit, up_offset = rest[10:]
-    experts, gate_and_up = _check_experts(call, hidden, rest[:5], rest[5:10])
+    experts, rows = _check_experts(call, hidden, rest[:5], rest[5:10], activation)
     check_choices(call, hidden.shape[0], topk_weights, topk_ids)
-    check_biases(call, hidden, experts, gate_and_up, w13_bias, w2_bias)
+    check_biases(call, hidden, experts, rows, w13_bias, w2_bias)
     check_gating(call, activation, alpha, limit, up_offset)
     return hidden.new_empty(hidden.shape)
 

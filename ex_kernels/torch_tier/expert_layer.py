@@ -23,6 +23,8 @@ class Gating(NamedTuple):
     interleaved: bool = False
 
     def apply(self, product: Tensor) -> Tensor:
+        if self.activation == "relu2":
+            return product.relu().square()
         width = product.shape[1] // 2
         gate, up = (product[:, ::2], product[:, 1::2]) if self.interleaved else (product[:, :width], product[:, width:])
         if 0 < self.limit <= torch.finfo(product.dtype).max:

@@ -65,7 +65,9 @@ BAD_CALLS = [
     BadCall(FUSED, {"w2_zeros": lambda t: t[:, :1]}, "w2_zeros has shape [6, 1, 192], but needs shape [6, 3, 192]"),
     BadCall(FUSED, {"topk_ids": torch.Tensor.float}, f"topk_ids {NOT_INDEX}"),
     BadCall(FUSED, {"topk_weights": _shaped(13, 2)}, "topk_weights has shape [13, 2], but needs shape [13, 3]"),
-    BadCall(FUSED, {"activation": "relu"}, 'activation has value "relu", but needs "silu", "gelu" or "gelu_tanh"'),
+    BadCall(
+        FUSED, {"activation": "relu"}, 'activation has value "relu", but needs "silu", "gelu", "gelu_tanh" or "relu2"'
+    ),
     BadCall(FUSED, {"w13_bias": _shaped(6, 96)}, "w13_bias has shape [6, 96], but needs shape [6, 192]"),
     BadCall(FUSED, {"w2_bias": torch.Tensor.float}, "w2_bias has dtype float32, but needs float16"),
     BadCall(

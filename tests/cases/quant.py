@@ -138,5 +138,7 @@ BAD_CALLS = [
     BadCall(FUSED, {"w13_global_scales": None}, "w13_global_scales has value None, but needs a tensor in format nvfp4"),
     BadCall(FUSED, {"topk_ids": torch.Tensor.float}, f"topk_ids {NOT_INDEX}"),
     BadCall(FUSED, {"w13_bias": _shaped(6, 96)}, "w13_bias has shape [6, 96], but needs shape [6, 192]"),
-    BadCall(FUSED, {"activation": "relu"}, 'activation has value "relu", but needs "silu", "gelu" or "gelu_tanh"'),
+    BadCall(
+        FUSED, {"activation": "relu"}, 'activation has value "relu", but needs "silu", "gelu", "gelu_tanh" or "relu2"'
+    ),
 ]

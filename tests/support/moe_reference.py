@@ -31,6 +31,8 @@ def slots_by_expert(ids, experts):
 
 
 def gated(x, activation="silu", alpha=1.0, limit=0.0, up_offset=0.0):
+    if activation == "relu2":
+        return x.clamp(min=0) ** 2
     gate, up = x.chunk(2, -1)
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)

@@ -4,14 +4,16 @@
 namespace ex {
 namespace {
 
-void check_experts(const Call& call, const Tensor& hidden, const Tensor& w13, const Tensor& w2) {
+void check_experts(const Call& call, const Tensor& hidden, const Tensor& w13, const Tensor& w2,
+                   const ExpertOptions& options = {}) {
   call.check_matrix_dtype("hidden", hidden);
   call.check_dtype("w13", w13, {hidden.dtype()});
-  check_matrix(call, "w13", w13, {"E", "2I", hidden.size(-1)});
+  check_matrix(call, "w13", w13, {"E", options.w13_rows(), hidden.size(-1)});
   check_expert_count(call, "w13", w13.size(0));
-  if (w13.size(1) % 2 != 0) call.refuse("w13", "shape " + to_text(w13.shape()), "as many up rows as gate rows");
+  if (w13.size(1) % options.rows_per_inner() != 0)
+    call.refuse("w13", "shape " + to_text(w13.shape()), "as many up rows as gate rows");
   call.check_dtype("w2", w2, {hidden.dtype()});
-  call.check_shape("w2", w2, {w13.size(0), hidden.size(-1), w13.size(1) / 2});
+  call.check_shape("w2", w2, {w13.size(0), hidden.size(-1), w13.size(1) / options.rows_per_inner()});
 }
 
 Tensor run(const Call& call, LayerCall layer, const Tensor& hidden, const Tensor& w13, const Tensor& w2,
@@ -26,7 +28,7 @@ Tensor fused_experts(const Call& call, const Tensor& hidden, const Tensor& topk_
                      double alpha, double limit, double up_offset) {
   const ExpertOptions options{activation, w13_bias, w2_bias, interleaved, alpha, limit, up_offset};
   check_matrix(call, "hidden", hidden, {"T", "H"});
-  check_experts(call, hidden, w13, w2);
+  check_experts(call, hidden, w13, w2, options);
   check_choices(call, hidden, topk_weights, topk_ids);
   check_options(call, options, hidden, w13.size(0), w13.size(1));
   return run(call, {call, topk_weights, topk_ids}, hidden, w13, w2, options);

@@ -4,6 +4,7 @@ namespace ex {
 namespace {
 
 Gating gating_of(const ExpertOptions& options) {
+  if (!options.gated()) return {Gating::kReluSquared};
   Gating gating{options.activation == "silu"   ? Gating::kSilu
                 : options.activation == "gelu" ? Gating::kGelu
                                                : Gating::kGeluTanh};
@@ -25,18 +26,18 @@ void split_gate_and_up(ColumnLayout& layout, int columns, bool interleaved) {
 }  // namespace
 
 void check_options(const Call& call, const ExpertOptions& options, const Tensor& hidden, int64_t experts,
-                   int64_t gate_and_up) {
+                   int64_t w13_rows) {
   if (options.w13_bias) {
     call.check_dtype("w13_bias", *options.w13_bias, {hidden.dtype()});
-    call.check_shape("w13_bias", *options.w13_bias, {experts, gate_and_up});
+    call.check_shape("w13_bias", *options.w13_bias, {experts, w13_rows});
   }
   if (options.w2_bias) {
     call.check_dtype("w2_bias", *options.w2_bias, {hidden.dtype()});
     call.check_shape("w2_bias", *options.w2_bias, {experts, hidden.size(-1)});
   }
   const std::string& activation = options.activation;
-  if (activation != "silu" && activation != "gelu" && activation != "gelu_tanh") {
-    call.refuse("activation", "value \"" + activation + "\"", R"("silu", "gelu" or "gelu_tanh")");
+  if (activation != "silu" && activation != "gelu" && activation != "gelu_tanh" && activation != "relu2") {
+    call.refuse("activation", "value \"" + activation + "\"", R"("silu", "gelu", "gelu_tanh" or "relu2")");
   }
   call.check_float32("alpha", options.alpha);
   if (options.alpha != 1.0 && activation != "silu") {
@@ -44,6 +45,9 @@ void check_options(const Call& call, const ExpertOptions& options, const Tensor&
   }
   if (!(options.limit >= 0)) call.refuse("limit", value_text(options.limit), "a positive number, or 0 for none");
   call.check_float32("up_offset", options.up_offset);
+  if (!options.gated() && (options.interleaved || options.limit != 0 || options.up_offset != 0)) {
+    call.refuse("activation", R"(value "relu2", which has no gate)", "no interleaved, limit or up_offset");
+  }
 }
 
 void check_choices(const Call& call, const Tensor& hidden, const Tensor& topk_weights, const Tensor& topk_ids) {
@@ -88,9 +92,11 @@ Tensor LayerCall::run(const Tensor& hidden, int64_t experts, Projection gate_up,
   } else {
     gate_up.bias = layout_of(options.w13_bias);
   }
-  gate_up.columns /= 2;
-  split_gate_and_up(gate_up.weights, gate_up.columns, options.interleaved);
-  split_gate_and_up(gate_up.bias, gate_up.columns, options.interleaved);
+  if (options.gated()) {
+    gate_up.columns /= 2;
+    split_gate_and_up(gate_up.weights, gate_up.columns, options.interleaved);
+    split_gate_and_up(gate_up.bias, gate_up.columns, options.interleaved);
+  }
   gate_up.gating = gating_of(options);
   std::optional<Tensor> down_bias;
   if (options.w2_bias) down_bias = with_matrix_rows(call_, *options.w2_bias);

@@ -6,16 +6,17 @@
 namespace ex {
 namespace {
 
-void check_experts(const Call& call, const Tensor& hidden, PackedWeight& w13, PackedWeight& w2) {
+void check_experts(const Call& call, const Tensor& hidden, PackedWeight& w13, PackedWeight& w2,
+                   const ExpertOptions& options = {}) {
   check_matrix(call, "hidden", hidden, {"T", "H"});
   call.check_matrix_dtype("hidden", hidden);
   check_whole_runs(call, "hidden", hidden, "H");
-  w13.check_codes(call, "E", "2I", hidden.size(1));
-  if (w13.codes.size(1) % 64 != 0) {
+  w13.check_codes(call, "E", options.w13_rows(), hidden.size(1));
+  if (w13.codes.size(1) % (32 * options.rows_per_inner()) != 0) {
     call.refuse("w13_codes", "shape " + to_text(w13.codes.shape()), "I to be a multiple of 32");
   }
   w13.check_scales(call, hidden.dtype());
-  w2.check_codes(call, w13.codes.size(0), hidden.size(1), w13.codes.size(1) / 2);
+  w2.check_codes(call, w13.codes.size(0), hidden.size(1), w13.codes.size(1) / options.rows_per_inner());
   w2.check_scales(call, hidden.dtype());
 }
 
@@ -34,7 +35,7 @@ Tensor fused_experts(const Call& call, const Tensor& hidden, const Tensor& topk_
   PackedWeight w13{"w13_", w13_format, w13_codes, w13_scales, w13_zeros, w13_global_scales};
   PackedWeight w2{"w2_", w2_format, w2_codes, w2_scales, w2_zeros, w2_global_scales};
   const ExpertOptions options{activation, w13_bias, w2_bias, false, alpha, limit, up_offset};
-  check_experts(call, hidden, w13, w2);
+  check_experts(call, hidden, w13, w2, options);
   check_choices(call, hidden, topk_weights, topk_ids);
   check_options(call, options, hidden, w13_codes.size(0), w13_codes.size(1));
   return run(call, {call, topk_weights, topk_ids}, hidden, w13, w2, options);

@@ -20,7 +20,7 @@
 namespace ex {
 
 EX_DEVICE void trace(const GemvParams& p, int kernel, int point) {  // TUNING
-#if EX_TRACE
+#if 1
   if (!p.trace || threadIdx.x) return;
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -225,7 +225,7 @@ class Gemv {
       float up[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) up[i] = __shfl_down_sync(kAllLanes, values[i], 16);
-      apply_gating<4>(w_.gating, values, up);
+      w_.gating ? apply_gating<4>(w_.gating, values, up) : apply_relu_squared<4>(values);
 #pragma unroll
       for (int i = 0; i < 4; ++i) values[i] = stores && out_rows[i / 2] >= 0 && i % 2 < rows.count ? values[i] : 0.0f;
       pack_products<T>(values, pairs, [&](int) { escaped = true; });

@@ -169,8 +169,9 @@ struct MmaGemm {
   }
 
   // Goes through shared memory, so that each row leaves in whole lines.
-  template <bool kGated>
+  template <Finish kFinish>
   static EX_DEVICE void store(const GemmParams& p, const GemmTile& tile, uint32_t shared, Accumulators& acc) {
+    constexpr bool kGated = kFinish == Finish::kGating, kScaled = kFinish == Finish::kRowScale;
     constexpr int kColumns = kTileWeightRows / (kGated ? 2 : 1), kRowChunks = kColumns / 8;
     constexpr int kPassRows = kThreads / kRowChunks;
     const SharedTile<kColumns> staging{shared};
@@ -188,14 +189,15 @@ struct MmaGemm {
     for (int m = 0; m < kRowBlocks; ++m) {
       const int first_row = warp_row() + m * kRowStep;
       if (first_row >= tile.rows) break;
-      const auto stage_block = [&](const float (&block)[8], int first_column) {
+      const auto stage_block = [&](float (&block)[8], int first_column) {
         uint32_t pairs[4];
-        if constexpr (kGated) {
+        if constexpr (kFinish == Finish::kReluSquared) apply_relu_squared<8>(block);
+        if constexpr (!kScaled) {
           pack_products<T>(block, pairs, [&](int i) { mark_escaped(p, tile, first_row + Mma::row(i / 2 % 2)); });
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if (!kGated) pairs[i] = pack_pair<T>(block[2 * i] * scales[m][i % 2], block[2 * i + 1] * scales[m][i % 2]);
+          if (kScaled) pairs[i] = pack_pair<T>(block[2 * i] * scales[m][i % 2], block[2 * i + 1] * scales[m][i % 2]);
           const uint32_t place = staging.block_chunk(first_row, first_column, Mma::row(i % 2), i / 2);
           ptx::store_shared(place + Mma::column(0) * 2, pairs[i]);
         }
@@ -254,10 +256,11 @@ __global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
     }
     if (F::kHasGlobalScales || p.projection.bias.data) Gemm::scale_and_add_bias(p.projection, tile, acc);
     if (Gemm::kSplitsK && gridDim.y > 1) return Gemm::store_partial(p, tile, acc);
-    if (!kNMajor && p.projection.gating) {
-      Gemm::template store<true>(p, tile, ptx::shared_address(stages), acc);
+    if constexpr (kNMajor) {
+      Gemm::template store<Finish::kRowScale>(p, tile, ptx::shared_address(stages), acc);
     } else {
-      Gemm::template store<false>(p, tile, ptx::shared_address(stages), acc);
+      with_finish(p.projection,
+                  [&](auto finish) { Gemm::template store<finish()>(p, tile, ptx::shared_address(stages), acc); });
     }
   } else {
     __trap();

@@ -37,9 +37,37 @@ GemmPlan split(const GemmProblem& p, int tile_rows, int tile_columns, int splits
   return plan;
 }
 
+double blend(double a, double b, double c) {
+  return (std::max({a, b, c}) + std::pow(std::pow(a, 2.5) + std::pow(b, 2.5) + std::pow(c, 2.5), 0.4)) / 2;
+}
+
+GemmPlan by_prior(const GemmProblem& p, const Device& device) {  // TUNING
+  const bool packed = p.format != Format::kPlain;
+  const int bits = info_of(p.format).bits, stage_k = sm90_stage_k(p.format), steps = ceil_div(p.size_k, stage_k);
+  const double memory = (1.0 * p.columns * p.size_k * bits / 8 + 2.0 * p.rows * (p.size_k + p.columns)) / 2.8e6;
+  double least = 1e300;
+  GemmPlan best{};
+  for (const int rows : kSplitTileRows) {
+    if (!has_split_tile(p.format, rows)) continue;
+    for (int columns = packed ? 128 : 64; columns <= 128; columns *= 2) {
+      for (int splits = 1; splits <= std::min(steps, 8); ++splits) {
+        const int64_t blocks = int64_t{ceil_div(p.rows, rows)} * ceil_div(p.columns, columns) * splits;
+        const double step = packed ? stage_k / 128.0 * (.31 + .00266 * rows) : std::max({.111, .0022 * rows * columns / 128, .00094 * (rows + columns)});
+        const double waves = ceil_div(blocks, splits < 3 ? 132 : 108), end = (splits == 1 ? .5 : 1.25) + (splits == 1 ? .006 : .02) * rows * columns / 128;
+        const double time = .85 + waves * end + blend(waves * ceil_div(steps, splits) * step, memory, 0);
+        if (time < least) least = time, best = split(p, rows, columns, splits, 1, device);
+      }
+    }
+  }
+  const int64_t tiles = packed ? int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 256) : int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 128);
+  if (tiles < 100) return best;
+  return persistent(p, packed ? GemmKernel::kSm90Packed : tiles < 400 ? GemmKernel::kSm90Flipped : GemmKernel::kSm90Wide, packed || tiles < 400 ? 128 : 256, device);
+}
+
 }  // namespace
 
 GemmPlan plan_sm90_dense(const GemmProblem& p, const Device& device) {
+  if (!tuned("T_KERNEL", 0)) return by_prior(p, device);
   const bool tail = p.columns != tuned("T_N", p.columns);  // TUNING
   const auto T = [&](const char* name, int otherwise) {
     return tuned((std::string(tail ? "T_TAIL_" : "T_") + name).c_str(), otherwise);

@@ -29,7 +29,7 @@ class Sm90Epilogue {
     } else {
       publish_table();
       if (Form::Policy::kHasGlobalScales || p_.projection.bias.data) scale_and_add_bias(acc);
-      p_.projection.gating ? store_transposed<true>(acc) : store_transposed<false>(acc);
+      with_finish(p_.projection, [&](auto finish) { store_transposed<finish()>(acc); });
     }
   }
 
@@ -77,8 +77,9 @@ class Sm90Epilogue {
   }
 
   // 16 rows at a time are transposed through shared memory, and leave in whole lines.
-  template <bool kGated>
+  template <Finish kFinish>
   EX_DEVICE void store_transposed(WgmmaAccumulators<Form>& acc) const {
+    constexpr bool kGated = kFinish == Finish::kGating;
     constexpr int kBlocks = kGated ? 1 : 2, kRowChunks = 8 * kBlocks;
     const int lane = thread() % 32, own_row = thread() / kRowChunks, own_chunk = thread() % kRowChunks;
     const SharedTile<64 * kBlocks> staging{buffers()};
@@ -93,8 +94,9 @@ class Sm90Epilogue {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         uint32_t packed[4];
-        if constexpr (kGated) {
-          pack_products<T>(acc[0] + first / 2, packed,
+        if constexpr (kFinish == Finish::kReluSquared) apply_relu_squared<8>(acc[block] + first / 2);
+        if constexpr (kFinish != Finish::kRowScale) {
+          pack_products<T>(acc[block] + first / 2, packed,
                            [&](int i) { mark_escaped(p_, tile_, first + i / 4 * 8 + lane % 4 * 2 + i % 2); });
           if constexpr (kIsHalf<T>) __syncwarp();
         } else {

@@ -152,7 +152,8 @@ struct PackedProducts {
 
   template <int kTileRows, bool kOneScale, typename Accumulators>
   EX_DEVICE void mma_loop(Accumulators& acc) {
-    constexpr int kUnrolled = Codes::kSlices / (kBlocks * kTileRows > 32 ? 2 : 1);  // more would spill
+    constexpr int kHeld = kBlocks * kTileRows;  // twice the accumulators; beside them, more unrolling would spill
+    constexpr int kUnrolled = kHeld <= 32 ? Codes::kSlices : kHeld <= 64 || kOneScale ? Codes::kSlices / 2 : 1;
     const unsigned lane = ptx::fresh_thread_index() % 32;
     const uint32_t own_chunk = SharedTile<kPanelK>{0}.chunk(lane % 8, lane / 8);
 #pragma unroll 1
