@@ -52,21 +52,30 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   }
   const int64_t items = int64_t{ceil_div(p.columns, plan.tile_columns)} * (p.gathered ? p.groups : 1);
   const int64_t steps = int64_t{ceil_div(p.size_k, gemv_step_k(p.format))} * (p.gathered ? 1 : p.groups);
-  const int warps = tuned(second ? "T_WARPS2" : "T_WARPS", kGemvMaxWarps);
   const int64_t sm_items = ceil_div(items, sms);
-  int64_t least = INT64_MAX;
+  // With so little to read, the start of four more warps costs more than their loads gain.
+  const bool brief = p.format != Format::kPlain && !second && sm_items * steps <= 48;
+  const int warps = tuned(second ? "T_WARPS2" : "T_WARPS", brief ? 12 : kGemvMaxWarps);
   const int forced = tuned(second ? "T_SPLITS2" : "T_SPLITS", 0);
-  for (int splits = 1; splits <= warps; ++splits) {
-    if (forced && splits != std::min(forced, warps)) continue;
-    const int teams = std::min<int64_t>(warps / splits, sm_items);
-    const int64_t cost = ceil_div(sm_items, teams) * (4 * ceil_div(steps, splits) + (splits > 1 ? 2 : 1));
-    if (cost < least) least = cost, plan.splits = splits, plan.teams = teams;
+  if (!forced && p.gathered && p.rows > 1 && sm_items >= warps) {
+    // Only the device knows how many items there are. Short turns keep the last round short, whatever their count.
+    while (plan.splits < warps && 8 * plan.splits <= steps) plan.splits *= 2;
+    plan.teams = warps / plan.splits;
+  } else {
+    int64_t least = INT64_MAX;
+    for (int splits = 1; splits <= warps; ++splits) {
+      if (forced && splits != std::min(forced, warps)) continue;
+      const int teams = std::min<int64_t>(warps / splits, sm_items);
+      const int64_t cost = ceil_div(sm_items, teams) * (4 * ceil_div(steps, splits) + (splits > 1 ? 2 : 1));
+      if (cost < least) least = cost, plan.splits = splits, plan.teams = teams;
+    }
   }
   plan.teams = std::max(plan.teams, ceil_div(4, plan.splits));  // routing takes 128 threads
   plan.blocks = std::min<int64_t>(items, sms);
   if (device.tier == Tier::kSm90 && !p.routed) {
     const int64_t first_rows = std::min<int64_t>(p.columns, plan.blocks * plan.teams * plan.tile_columns);
-    const int64_t budget_bits = int64_t{tuned("T_PREFETCH", 4)} << 23;
+    const bool large = p.format == Format::kPlain && int64_t{p.columns} * p.size_k >= 12 << 20;
+    const int64_t budget_bits = int64_t{large ? 12 : 4} << 23;
     plan.prefetch_k = std::min<int64_t>(p.size_k, budget_bits / first_rows / info_of(p.format).bits / 256 * 256);
   }
   return plan;
@@ -74,7 +83,7 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
 
 GemmPlan plan_gemm(const GemmProblem& p, const Device& device) {
   const bool hopper = device.tier == Tier::kSm90;
-  if (!p.routed && !p.n_major && p.rows <= tuned("T_GEMV_ROWS", kGemvRows)) return plan_gemv(p, device);
+  if (!p.routed && !p.n_major && p.rows <= kGemvRows) return plan_gemv(p, device);
   if (hopper && !p.routed) return plan_sm90_dense(p, device);
   if (hopper && !p.n_major) return plan_sm90_groups(p, device);
   return prefers_short_tiles(p, device) ? plan_mma<ShortTile>(p, device) : plan_mma<TallTile>(p, device);

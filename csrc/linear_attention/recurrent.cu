@@ -4,9 +4,11 @@
 // With S the state before a token, out = decay * (q @ S) + (q . k) * delta. So both products with S, and the norms,
 // share one reduction over the rows, and a token costs one barrier.
 #include "core/vector.cuh"
+#include "gemm/plan.h"  // TUNING
 #include "linear_attention/delta_rule.h"
 #include "linear_attention/sequences.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/sm90.cuh"
 #include "runtime/launch.cuh"
 
 namespace ex::linear_attention {
@@ -53,22 +55,28 @@ EX_DEVICE Products sum_over_rows(Products own, int turn) {
 }
 
 // The id may still be unwritten. That costs at most a useless prefetch, and it is read again after the wait.
-EX_DEVICE void prefetch_state(const DeltaRuleParams& p) {
-  const IndexView id = p.batch.state_ids.shifted(blockIdx.z * p.batch.state_ids.stride);
+EX_DEVICE void prefetch_state(const DeltaRuleParams& p, int sequence) {
+#if EX_TIER == 90
+  if (sequence >= p.batch.count || threadIdx.x != 0) return;
+  const IndexView id = p.batch.state_ids.shifted(sequence * p.batch.state_ids.stride);
   const unsigned slot = *static_cast<const volatile unsigned*>(id.data);
-  if (slot < p.batch.slots && threadIdx.x < p.key_size) {
-    ptx::prefetch_l2(p.state.head<float>(slot, blockIdx.y, threadIdx.x) + blockIdx.x * kBlockColumns);
-  }
+  // A head's blocks take whole rows each, which lie together.
+  const int each = ceil_div(p.key_size, gridDim.x), rows = min(each, p.key_size - static_cast<int>(blockIdx.x) * each);
+  if (slot >= p.batch.slots || rows <= 0) return;
+  ptx::prefetch_bytes(p.state.head<float>(slot, blockIdx.y, blockIdx.x * each), rows * p.value_size * sizeof(float));
+#endif
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 3)
-    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, int early_sequences) {
+__global__ void __launch_bounds__(kMaxThreads, 3 + EX_ALT)
+    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, int early_sequences, int lead) {
   const int head = blockIdx.y, key_head = head / (p.value_heads / p.key_heads);
   const int row = threadIdx.x / kLanesAcross * kRows;
   const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
   const bool has_rows = row < p.key_size, has_columns = column < p.value_size;
-  if (blockIdx.z < early_sequences) prefetch_state(p);
+  if (blockIdx.z < early_sequences) prefetch_state(p, blockIdx.z);
+  if (lead) prefetch_state(p, blockIdx.z + lead);
+  __syncwarp();
   ptx::begin_kernel();
 
   const Span span = whole_sequence(p.batch, blockIdx.z);
@@ -84,7 +92,8 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   // Worked out anew after the tokens, whose loop has no registers to keep it.
   const auto stored = [&] {
     const unsigned thread = ptx::fresh_thread_index();
-    return p.state.head<float>(span.slot, head, thread / kLanesAcross * kRows) + blockIdx.x * kBlockColumns + thread % kLanesAcross * kColumns;
+    return p.state.head<float>(span.slot, head, thread / kLanesAcross * kRows) + blockIdx.x * kBlockColumns +
+           thread % kLanesAcross * kColumns;
   };
   const float* const source = stored();
   Vector<float, kColumns> state[kRows];
@@ -145,10 +154,13 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 void launch_recurrent(const DeltaRuleParams& p, int max_tokens, const Stream& stream) {
   const dim3 grid(ceil_div(p.value_size, kBlockColumns), p.value_heads, p.batch.count);
   const dim3 block(round_up(p.key_size / kRows * kLanesAcross, kWarpSize));
-  const int early_blocks = stream.device.dependent_launch ? stream.device.sm_count * kEarlyBlocksPerSm : 0;
+  const int early_blocks = stream.device.dependent_launch && p.state.inner_stride == p.value_size
+                               ? stream.device.sm_count * kEarlyBlocksPerSm
+                               : 0;
   const int early_sequences = ceil_div(early_blocks, grid.x * grid.y);
   dispatch_half(p.dtype, [&](auto zero) {
-    launch(delta_rule_recurrent<decltype(zero)>, {grid, block}, stream, p, max_tokens, early_sequences);
+    launch(delta_rule_recurrent<decltype(zero)>, {grid, block}, stream, p, max_tokens,
+           tuned("T_EARLY", early_sequences), tuned("T_LEAD", 0));
   });
 }
 

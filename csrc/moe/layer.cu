@@ -5,17 +5,7 @@
 namespace ex {
 namespace {
 
-// Hopper's sorted kernel unpacks weights faster. That repays the sort if they are many, and fill the SMs.
-bool repays_sorting(const LayerParams& p, const Device& device) {
-  if (p.down.format == Format::kPlain || device.tier != Tier::kSm90) return false;
-  if (const int forced = tuned("T_SORT", 0)) return forced > 0;  // TUNING
-  const int64_t columns = int64_t{std::min(p.slots(), p.experts)} * p.down.columns;
-  return columns >= 192 * device.sm_count && columns * p.down.size_k * 3 / 2 >= 96 << 20;
-}
-
-bool decodes(const LayerParams& p, const Device& device) {
-  return p.tokens <= kMaxDecodeTokens && p.slots() <= kMaxDecodeSlots && !repays_sorting(p, device);
-}
+bool decodes(const LayerParams& p) { return p.tokens <= kMaxDecodeTokens && p.slots() <= kMaxDecodeSlots; }
 
 struct Scratch {
   uint16_t *inner, *outputs;
@@ -76,7 +66,7 @@ void multiply_gate_and_up(const LayerParams& p, const Scratch& scratch, const St
     gemm.source_rows = nullptr;
   }
   run_gemm(gemm, plan_gemm(problem_of(gemm), stream.device), stream);
-  if (!scratch.escaped_rows || tuned("T_NOSHRINK", 0)) return;
+  if (!scratch.escaped_rows) return;
   shrink_rows(scratch.inner, p.slots(), p.down.size_k, scratch.escaped_rows, scratch.sorted_weights, stream);
 }
 
@@ -93,12 +83,12 @@ void multiply_down(const LayerParams& p, const Scratch& scratch, const Stream& s
 
 }  // namespace
 
-int64_t layer_scratch_bytes(const LayerParams& p, const Device& device) {
-  return decodes(p, device) ? decode_scratch_bytes(p) : Scratch(p, nullptr).bytes;
+int64_t layer_scratch_bytes(const LayerParams& p) {
+  return decodes(p) ? decode_scratch_bytes(p) : Scratch(p, nullptr).bytes;
 }
 
 void expert_layer(const LayerParams& p, void* memory, const Stream& stream) {
-  if (decodes(p, stream.device)) return decode_expert_layer(p, memory, stream);
+  if (decodes(p)) return decode_expert_layer(p, memory, stream);
   const Scratch scratch(p, memory);
   sort_by_expert(p, scratch, stream);
   multiply_gate_and_up(p, scratch, stream);

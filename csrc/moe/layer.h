@@ -32,7 +32,7 @@ inline bool may_overflow(const LayerParams& p) {
   return p.dtype == DType::kFloat16 && !p.gate_up.gating.stays_below(60000);
 }
 
-int64_t layer_scratch_bytes(const LayerParams& params, const Device& device);
+int64_t layer_scratch_bytes(const LayerParams& params);
 void expert_layer(const LayerParams& params, void* scratch, const Stream& stream);
 
 // A few tokens ride on the narrow side of the matrix instruction, and the weights stream past without a sort.

@@ -7,6 +7,7 @@ import ex_kernels
 from cases import each_case
 from cases.moe import FORWARD
 from support import assert_agree, assert_same_bits
+from support.judge import without_nan
 
 pytestmark = [
     pytest.mark.slow,
@@ -19,7 +20,7 @@ pytestmark = [
 def test_opcheck(device, case):
     # opcheck compares buffers with ==, so they start without NaN.
     arguments = case.seeded(device)
-    arguments |= {name: arguments[name].nan_to_num() for name in case.written if arguments.get(name) is not None}
+    arguments |= {name: without_nan(arguments[name]) for name in case.written if arguments.get(name) is not None}
     outcomes = torch.library.opcheck(case.overload, (), arguments)
     assert set(outcomes.values()) == {"SUCCESS"}
 

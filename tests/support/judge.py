@@ -36,13 +36,19 @@ def assert_rows_close(result, answer, plain=None, floor=1.0):
         raise AssertionError(f"shape {list(answer.shape)}, rows: {rows}\ncolumns of row {row}: {columns}")
 
 
+def without_nan(tensor):
+    if tensor.element_size() == 1:  # CUDA's nan_to_num takes no 8-bit float
+        return tensor.float().nan_to_num().to(tensor.dtype)
+    return tensor.nan_to_num()
+
+
 def assert_agree(results, others):
     """Two runs of an op that may sum in different orders. Poison must be in the same places."""
     for result, other in zip(results, others, strict=True):
         if result.is_floating_point():
             assert result.dtype == other.dtype
             assert_same_bits(result.isnan(), other.isnan())
-            assert_rows_close(result.nan_to_num(), other.nan_to_num().double(), floor=3)
+            assert_rows_close(without_nan(result), without_nan(other).double(), floor=3)
         else:
             assert_same_bits(result.long(), other.long())
 

@@ -29,8 +29,8 @@ void allocate_scratch(Plan& plan, const Params& params, const attention::Allocat
 
 void run(const Params& params, const Stream& stream, const attention::Allocate& allocate) {
   const Device& device = stream.device;
-  // With one group of heads, mma.sync keeps up with memory.
-  const bool uses_wgmma = device.tier == Tier::kSm90 && params.heads > tuned("T_LAT", kMostMmaHeads);  // TUNING
+  // With one block of 16 heads, mma.sync keeps up with memory.
+  const bool uses_wgmma = device.tier == Tier::kSm90 && params.heads > tuned("T_LAT", 16);  // TUNING
   Plan plan = uses_wgmma ? make_plan(params, device, kSm90Heads, kSm90Keys)
                          : make_plan(params, device, kMostMmaHeads, kMmaKeys);
   allocate_scratch(plan, params, allocate);

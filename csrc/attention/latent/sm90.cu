@@ -19,7 +19,6 @@ namespace ex::latent {
 namespace {
 
 constexpr int kStages = 3, kPanelBytes = kSm90Keys * 128, kTileBytes = kPanels * kPanelBytes;
-constexpr int kLastPanelAt = kValuePanels * kPanelBytes;
 constexpr int kAdderThreads = 256, kScorerThreads = 128, kThreads = kAdderThreads + kScorerThreads;
 
 struct CacheMap {
@@ -44,6 +43,7 @@ static_assert(sizeof(Shared) <= 227 << 10, "too large for Hopper's shared memory
 
 #if EX_TIER == 90
 
+constexpr int kLastPanelAt = kValuePanels * kPanelBytes;
 // Beside the operands of wgmma, ptxas wants 26 registers.
 constexpr int kAdderRegisters = 160, kScorerRegisters = 184;
 constexpr int kBlockBarrier = 1, kAdderBarrier = 2, kScorerBarrier = 3;

@@ -112,7 +112,7 @@ Tensor LayerCall::run(const Tensor& hidden, int64_t experts, Projection gate_up,
   params_.down = down;
   params_.out = out.data();
   params_.out_stride = out.size(1);
-  const Tensor scratch = call_.scratch(layer_scratch_bytes(params_, call_.stream.device));
+  const Tensor scratch = call_.scratch(layer_scratch_bytes(params_));
   expert_layer(params_, scratch.data(), call_.stream);
   return trimmed(call_, std::move(out), hidden.size(1));
 }

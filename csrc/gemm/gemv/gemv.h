@@ -33,7 +33,6 @@ struct GemvParams {
   int64_t out_stride;
 
   int teams, tile_columns, prefetch_k;
-  int ahead_k = tuned("T_DIST", 1 << 30);  // TUNING
   Divisor team_warps, tiles, k_steps;
   int64_t scale_offsets[kGemvMaxParts + 1], zero_offsets[kGemvMaxParts + 1];  // in bytes, after so many parts
   uint64_t* trace =

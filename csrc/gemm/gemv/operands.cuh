@@ -80,9 +80,10 @@ class GemvCursor {
       loaded.zeros = ptx::load_few<2>(zeros_ + (part ? p.zero_offsets[part] : 0), valid && given, loaded.zeros);
     }
 #pragma unroll
-    for (int row = 0; row < 2; ++row) loaded.runs[row] = ptx::load_streaming(rows_[row] + 32 * part, valid);
-    if (F::kBits == 4 && part == 0 && k_left_ > p.ahead_k)
-      ptx::prefetch_l2(rows_[0] + p.ahead_k / 4), ptx::prefetch_l2(rows_[1] + p.ahead_k / 4);  // TUNING
+    for (int row = 0; row < 2; ++row) {
+      const uint16_t* const run = rows_[row] + 32 * part;
+      loaded.runs[row] = F::kPacked && !EX_ALT ? ptx::load_with_next_line(run, valid) : ptx::load_streaming(run, valid);
+    }
     return loaded;
   }
 

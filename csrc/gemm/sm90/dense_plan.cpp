@@ -17,7 +17,7 @@ GemmPlan persistent(const GemmProblem& given, GemmKernel kernel, int rows, const
   const bool flips = kernel == GemmKernel::kSm90Flipped || kernel == GemmKernel::kSm90Wide;
   const GemmProblem p = flips ? with_roles_flipped(given) : given;
   const int cluster = block_column_tiles(p) % 2 == 0 && rows > tuned("T_CLUSTER", 64) ? 2 : 1;
-  return plan_persistent(p, kernel, rows, cluster, p.n_major ? 64 : rows / cluster, device);
+  return plan_persistent(p, kernel, rows, cluster, flips && p.n_major ? 64 : rows / cluster, device);
 }
 
 GemmPlan split(const GemmProblem& p, int tile_rows, int tile_columns, int splits, int blocks_per_sm,
@@ -32,8 +32,9 @@ GemmPlan split(const GemmProblem& p, int tile_rows, int tile_columns, int splits
   plan.shared_bytes = kSplitStagesOffset + std::max(plan.stages * stage_bytes, tile_rows * kSplitRowFloats * 4);
   // Or one SM might take a third block while another idles.
   plan.shared_bytes = std::max(plan.shared_bytes, shared_bytes_of_block(blocks_per_sm + 1, device) + 1024);
-  if (int64_t{p.columns} * p.size_k * info_of(p.format).bits <= int64_t{tuned("T_PREFETCH", 8)} << 23)
-    plan.prefetch_k = p.size_k;
+  // Small packed weights can go to L2 while the kernel ahead runs, if there is room to start beside it.
+  const bool small = int64_t{p.columns} * p.size_k * info_of(p.format).bits / 8 <= 8 << 20;
+  if (small && p.format != Format::kPlain && blocks_per_sm == 2 && p.rows <= tile_rows) plan.prefetch_k = p.size_k;
   return plan;
 }
 
@@ -52,16 +53,23 @@ GemmPlan by_prior(const GemmProblem& p, const Device& device) {  // TUNING
     for (int columns = packed ? 128 : 64; columns <= 128; columns *= 2) {
       for (int splits = 1; splits <= std::min(steps, 8); ++splits) {
         const int64_t blocks = int64_t{ceil_div(p.rows, rows)} * ceil_div(p.columns, columns) * splits;
-        const double step = packed ? stage_k / 128.0 * (.31 + .00266 * rows) : std::max({.111, .0022 * rows * columns / 128, .00094 * (rows + columns)});
-        const double waves = ceil_div(blocks, splits < 3 ? 132 : 108), end = (splits == 1 ? .5 : 1.25) + (splits == 1 ? .006 : .02) * rows * columns / 128;
+        const double step = packed ? stage_k / 128.0 * (.31 + .00266 * rows)
+                                   : std::max({.111, .0022 * rows * columns / 128, .00094 * (rows + columns)});
+        const double waves = ceil_div(blocks, splits < 3 ? 132 : 108),
+                     end = (splits == 1 ? .5 : 1.25) + (splits == 1 ? .006 : .02) * rows * columns / 128;
         const double time = .85 + waves * end + blend(waves * ceil_div(steps, splits) * step, memory, 0);
         if (time < least) least = time, best = split(p, rows, columns, splits, 1, device);
       }
     }
   }
-  const int64_t tiles = packed ? int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 256) : int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 128);
+  const int64_t tiles = packed ? int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 256)
+                               : int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 128);
   if (tiles < 100) return best;
-  return persistent(p, packed ? GemmKernel::kSm90Packed : tiles < 400 ? GemmKernel::kSm90Flipped : GemmKernel::kSm90Wide, packed || tiles < 400 ? 128 : 256, device);
+  return persistent(p,
+                    packed        ? GemmKernel::kSm90Packed
+                    : tiles < 400 ? GemmKernel::kSm90Flipped
+                                  : GemmKernel::kSm90Wide,
+                    packed || tiles < 400 ? 128 : 256, device);
 }
 
 }  // namespace

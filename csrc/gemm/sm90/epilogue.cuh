@@ -29,7 +29,11 @@ class Sm90Epilogue {
     } else {
       publish_table();
       if (Form::Policy::kHasGlobalScales || p_.projection.bias.data) scale_and_add_bias(acc);
-      with_finish(p_.projection, [&](auto finish) { store_transposed<finish()>(acc); });
+      if constexpr (kIsNMajor<Form>) {
+        store_transposed<Finish::kRowScale>(acc);
+      } else {
+        with_finish(p_.projection, [&](auto finish) { store_transposed<finish()>(acc); });
+      }
     }
   }
 

@@ -16,8 +16,9 @@ void launch_sm90(const GemmParams& p, const GemmPlan& plan, const Stream& stream
                               plan.box_rows,
                               panel_rows * kLineBytes,
                               sm90_stage_bytes(p.projection.format, Form::kWeightRows, panel_rows),
-                              plan.stages};
-  Sm90Maps maps = weight_maps(p, Form::kWeightRows, tuned("T_ONCE", mean_rows(problem_of(p)) <= kPlainMaxRows), device);
+                              plan.stages,
+                              plan.prefetch_k};
+  Sm90Maps maps = weight_maps(p, Form::kWeightRows, mean_rows(problem_of(p)) <= kPlainMaxRows, device);
   const TensorMapDim k{p.projection.size_k, p.x_stride, kPanelK}, rows{p.rows, p.x_stride, plan.box_rows};
   if (!p.source_rows) {
     maps.rows =

@@ -10,10 +10,10 @@ int mean_row_tiles(const GemmProblem& p) { return ceil_div(mean_rows(p), kPlainM
 GemmPlan choose_tiles(const GemmProblem& p, const Device& device) {
   const bool packed = p.format != Format::kPlain;
   const int mean = mean_rows(p), columns = block_column_tiles(p);
-  if (packed && mean <= tuned("T_SHORT_MEAN", 34)) {  // beyond that, more than a few groups would not fit a short tile
+  if (packed && mean <= 26) {  // beyond that, more than a few groups would not fit a short tile
     // Two blocks might share an SM while another idles.
     const bool few_tiles = int64_t{std::min(p.groups, p.rows)} * columns <= device.sm_count;
-    const int rows = mean <= 6 ? 16 : mean <= tuned("T_MID", 20) ? 32 : kShortPackedMaxRows;
+    const int rows = mean <= 6 ? 16 : mean <= 20 ? 32 : kShortPackedMaxRows;
     return plan_persistent(p, GemmKernel::kSm90ShortPacked, rows, 1, rows % 16 ? rows : 16, device, few_tiles ? 1 : 2);
   }
   const int rows =
@@ -48,6 +48,10 @@ GemmPlan plan_sm90_groups(const GemmProblem& p, const Device& device) {
   GemmPlan plan = choose_tiles(p, device);
   // A group's two tiles are about equal, so at a fixed stride their blocks stay in step, which is faster still.
   plan.claims_tiles = !(p.format == Format::kPlain && p.gathered && mean_row_tiles(p) == 2);
+  if (p.gathered && p.rows >= 2 * p.groups) {  // so that most groups have rows
+    const int64_t bits = int64_t{tuned("T_GUESS", 8)} << 23, rows = plan.blocks * tiles_of_block(p) * kTileWeightRows;
+    plan.prefetch_k = std::min<int64_t>(p.size_k, bits / rows / info_of(p.format).bits);
+  }
   return plan;
 }
 

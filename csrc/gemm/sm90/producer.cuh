@@ -34,7 +34,12 @@ struct Sm90Producer {
                                                   k, row_bytes);
     } else {
       ptx::mbarrier_arrive_expecting(barrier, kWeightBytes + row_bytes);
-      ptx::copy_box(address, maps.weights, barrier, k, column, 0, tile.group);
+      if constexpr (kIsNMajor<Form>) {
+        ptx::copy_box(address, maps.weights, barrier, column, k, 0, 0);
+        ptx::copy_box(address + kWeightBytes / 2, maps.weights, barrier, column + 64, k, 0, 0);
+      } else {
+        ptx::copy_box(address, maps.weights, barrier, k, column, 0, tile.group);
+      }
     }
   }
 
@@ -124,8 +129,22 @@ struct Sm90Producer {
     if (gathers) ptx::mbarrier_arrive(ring.full_barrier());
   }
 
+  // The sort ahead leaves memory idle. If each group has one tile of rows, these will be this block's first weights.
+  EX_DEVICE void prefetch_likely_tile() const {
+    const Projection& w = p.projection;
+    const int tiles = ring.schedule.grid.column_tiles, group = blockIdx.x / tiles;
+    const int column = (blockIdx.x - group * tiles) * tile_columns(w) * (Form::kWeightRows / kTileWeightRows);
+    if (group >= p.groups || threadIdx.x != 0) return;
+#pragma unroll 1
+    for (int k = 0; k < ring.schedule.prefetch_k; k += kStageK) {
+      ptx::prefetch_box(maps.weights, k / Form::Policy::kPairs, column, 0, group);
+    }
+  }
+
   EX_DEVICE void run() {
-    const bool gathers = !kIsFlipped<Form> && p.source_rows;
+    const bool gathers = !kIsFlipped<Form> && !kIsNMajor<Form> && p.source_rows;
+    if (gathers) prefetch_likely_tile();
+    __syncwarp();
     if (!gathers && warp_index() != 0) return;
     bool early = p.weights_ready && !gathers;
     if (!early && p.counts) ptx::wait_for_inputs();

@@ -16,7 +16,9 @@ EX_DEVICE void start_stage(const GemmRing& ring, int first_block, bool accumulat
   constexpr bool kTransposed = Form::kRowsTransposed;
   constexpr int kBlockBytes = kWeightBytes / 2;
   constexpr int kRowAdvance = (kTransposed ? 16 * kLineBytes : 32) / 16;  // descriptors count in 16 bytes
-  const uint64_t weights = ptx::wgmma_descriptor(ring.address() + first_block * kBlockBytes);
+  constexpr int kWeightAdvance = (kIsNMajor<Form> ? 16 * kLineBytes : 32) / 16;
+  const uint64_t weights =
+      ptx::wgmma_descriptor(ring.address() + first_block * kBlockBytes, kIsNMajor<Form> ? kBlockBytes : 16);
   const uint64_t rows =
       ptx::wgmma_descriptor(ring.address() + Form::kHeadBytes, kTransposed ? kPanelK * kLineBytes : 16);
   ptx::wgmma_fence();
@@ -24,8 +26,8 @@ EX_DEVICE void start_stage(const GemmRing& ring, int first_block, bool accumulat
   for (int step = 0; step < kPanelK / 16; ++step) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      ptx::Wgmma<kTileRows>::template from_shared<T, false, kTransposed>(
-          acc[block], weights + block * (kBlockBytes / 16) + 2 * step, rows + step * kRowAdvance,
+      ptx::Wgmma<kTileRows>::template from_shared<T, kIsNMajor<Form>, kTransposed>(
+          acc[block], weights + block * (kBlockBytes / 16) + step * kWeightAdvance, rows + step * kRowAdvance,
           accumulate || step > 0);
     }
   }

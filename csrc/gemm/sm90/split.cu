@@ -25,12 +25,14 @@ auto kernel_for(int tile_rows, std::index_sequence<kIndex...>) {
 void split_sm90_gemm(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
   const Projection& w = p.projection;
   const Device& device = stream.device;
-  Sm90Maps maps = weight_maps(p, plan.tile_columns, tuned("T_ONCE", 1), device);
-  maps.rows =
-      make_tensor_map(device, p.x, {{w.size_k, 1, kPanelK}, {p.rows, p.x_stride, split_box_rows(plan.tile_rows)}});
+  const int row_tiles = ceil_div(p.rows, plan.tile_rows), tile_rows = ceil_div(p.rows, row_tiles);
+  const int box_rows = plan.tile_rows > 256 ? split_box_rows(plan.tile_rows) : tile_rows;
+  Sm90Maps maps = weight_maps(p, plan.tile_columns, w.format == Format::kPlain && row_tiles == 1, device);
+  maps.rows = make_tensor_map(device, p.x, {{w.size_k, 1, kPanelK}, {p.rows, p.x_stride, box_rows}});
   const int split_k = round_up(ceil_div(w.size_k, plan.splits), sm90_stage_k(w.format));
-  const SplitSchedule schedule{plan.stages, split_k, plan.prefetch_k, plan.tile_columns / 64,
-                               Divisor(ceil_div(p.rows, plan.tile_rows))};
+  const int last_column = std::max(round_up(w.columns, 16) - plan.tile_columns, 0);  // aligned, for a copy of scales
+  const SplitSchedule schedule{plan.stages,        split_k,   plan.prefetch_k, plan.tile_columns / 64,
+                               Divisor(row_tiles), tile_rows, box_rows,        last_column};
   const LaunchShape shape{dim3(plan.blocks / plan.splits, plan.splits), dim3(schedule.consumers * kWarpgroup + 32),
                           plan.shared_bytes, dim3(1, plan.splits)};
   dispatch_half(p.dtype, [&](auto zero) {

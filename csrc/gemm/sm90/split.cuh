@@ -1,8 +1,11 @@
 // Hopper's dense GEMM for products with too few tiles to fill the SMs. A block takes one tile over a part of K, and the
 // blocks of a tile form a cluster. As in kernel.cuh, the rows are wgmma's N.
 //
+// TMA fills a line past a tensor's edge much more slowly than it copies one, so tiles keep inside: the rows are dealt
+// evenly, and the last tile of columns overlaps the one before.
+//
 // One or two consumer warpgroups have 64 weight rows each, and the last warp is the producer. Schedule:
-//   producer  brings its first weights into L2 and waits for the kernel ahead. For each stage it then waits on `empty`,
+//   producer  may bring its weights into L2, and waits for the kernel ahead. For each stage it then waits on `empty`,
 //             and starts the TMA copies, which arrive on `full`.
 //   consumer  waits on `full`, multiplies and releases. After the last stage it meets the other at named barrier 1, and
 //             puts its accumulators where the stages were.
@@ -22,6 +25,8 @@ struct SplitSchedule {
   int prefetch_k;
   int consumers;  // two for packed weights
   Divisor row_tiles;
+  int tile_rows, box_rows;  // what a stage holds beyond them is multiplied, and dropped
+  int last_column;          // at which a tile begins
 };
 
 template <typename T, typename F, bool kNMajor, int kTileRows>
@@ -54,8 +59,8 @@ class SplitGemm {
         shared_(shared),
         ring_{{ptx::shared_address(shared), schedule.stages,
                F::kPacked ? PackedStage<F, 1>::kHeadBytes : consumers() * kBlockBytes}},
-        first_row_(schedule.row_tiles.remainder(blockIdx.x) * kTileRows),
-        first_column_(schedule.row_tiles.quotient(blockIdx.x) * 64 * consumers()),
+        first_row_(schedule.row_tiles.remainder(blockIdx.x) * schedule.tile_rows),
+        first_column_(min(first_own_column(), schedule.last_column)),
         first_k_(blockIdx.y * schedule.split_k),
         size_k_(min(schedule.split_k, p.projection.size_k - first_k_)) {}
 
@@ -76,27 +81,25 @@ class SplitGemm {
  private:
   EX_DEVICE int consumers() const { return F::kPacked ? 2 : schedule_.consumers; }
 
+  EX_DEVICE int first_own_column() const { return schedule_.row_tiles.quotient(blockIdx.x) * 64 * consumers(); }
+
   EX_DEVICE void prefetch_weights(int k) const {
-    if constexpr (kNMajor) {
-      for (int block = 0; block < consumers(); ++block)
-        ptx::prefetch_box(maps_.weights, first_column_ + 64 * block, k, 0, 0);
-    } else {
-      ptx::prefetch_box(maps_.weights, k / F::kPairs, first_column_, 0, 0);
-      if (F::kPacked) ptx::prefetch_box(maps_.scales, first_column_, 0, k >> p_.projection.scaling.shift, 0);
-    }
+    ptx::prefetch_box(maps_.weights, k / F::kPairs, first_column_, 0, 0);
+    ptx::prefetch_box(maps_.scales, first_column_, 0, k >> p_.projection.scaling.shift, 0);
   }
 
   EX_DEVICE void copy_stage(int k) const {
     const uint32_t address = ring_.address(), barrier = ring_.full_barrier();
+    const int row_bytes = schedule_.box_rows * (kRowBytes / kBoxRows);
     if constexpr (F::kPacked) {
-      PackedStage<F, 1>::copy(p_.projection.scaling, maps_, address, barrier, 0, first_column_, k, kRowBytes);
+      PackedStage<F, 1>::copy(p_.projection.scaling, maps_, address, barrier, 0, first_column_, k, row_bytes);
     } else if constexpr (kNMajor) {
-      ptx::mbarrier_arrive_expecting(barrier, ring_.head_bytes + kRowBytes);
+      ptx::mbarrier_arrive_expecting(barrier, ring_.head_bytes + row_bytes);
       for (int block = 0; block < consumers(); ++block) {
         ptx::copy_box(address + block * kBlockBytes, maps_.weights, barrier, first_column_ + 64 * block, k, 0, 0);
       }
     } else {
-      ptx::mbarrier_arrive_expecting(barrier, ring_.head_bytes + kRowBytes);
+      ptx::mbarrier_arrive_expecting(barrier, ring_.head_bytes + row_bytes);
       ptx::copy_box(address, maps_.weights, barrier, k, first_column_, 0, 0);
     }
 #pragma unroll
@@ -108,7 +111,7 @@ class SplitGemm {
 
   EX_DEVICE void produce() {
     if (ptx::elect_lane()) {
-      const int early_k = first_row_ == 0 ? min(size_k_, schedule_.prefetch_k) : 0;
+      const int early_k = F::kPacked ? min(size_k_, schedule_.prefetch_k) : 0;
 #pragma unroll 1
       for (int k = 0; k < early_k; k += kStageK) prefetch_weights(first_k_ + k);
       ptx::wait_for_inputs();
@@ -186,9 +189,9 @@ class SplitGemm {
   template <int kMostSplits, int kBatch>
   EX_DEVICE void store_rows() const {
     const int row_shift = 3 + consumers(), in_tile = 4 * (threadIdx.x & ((1 << row_shift) - 1));
-    const int rows = min(kTileRows, p_.rows - first_row_), column = first_column_ + in_tile;
+    const int rows = min(schedule_.tile_rows, p_.rows - first_row_), column = first_column_ + in_tile;
     const int stride = gridDim.y * (blockDim.x >> row_shift);
-    if (column >= round_up(p_.projection.columns, 8)) return;
+    if (column < first_own_column() || column >= round_up(p_.projection.columns, 8)) return;
 #pragma unroll 1
     for (int first = (threadIdx.x >> row_shift) * gridDim.y + blockIdx.y; first < rows; first += kBatch * stride) {
       float4 parts[kBatch][kMostSplits] = {};

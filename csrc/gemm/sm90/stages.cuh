@@ -32,6 +32,11 @@ struct PlainForm {
   static constexpr bool kRowsTransposed = false;
 };
 
+// For one matrix of [K][N] weights, which come in boxes of 64 by 64.
+struct NMajorForm : PlainForm {
+  static constexpr int kRowStep = 16;
+};
+
 // For a @ b with the roles flipped: `a` plays the weights, and b's columns play the rows.
 struct Flipped : PlainForm {};
 template <bool kNMajor>
@@ -67,6 +72,8 @@ struct ShortPackedForm : PackedForm<F> {
 template <typename Form>
 constexpr bool kIsFlipped = std::is_base_of_v<Flipped, Form>;
 template <typename Form>
+constexpr bool kIsNMajor = std::is_same_v<Form, NMajorForm>;
+template <typename Form>
 constexpr bool kIsWide = Form::kSharing == Sharing::kBlocks;
 template <typename Form>
 constexpr bool kIsPacked = Form::Policy::kPacked;
@@ -80,6 +87,7 @@ struct Sm90Schedule {
   int panel_bytes;
   int stage_bytes;
   int stages;
+  int prefetch_k;
 
   // In this order: the barriers, the queue of tiles, each stage's tile, each consumer's row table, its two epilogue
   // buffers, the stages.

@@ -14,6 +14,8 @@ struct alignas(256) Handover {
   uint8_t escaped[kMaxSms];  // by block
 };
 
+constexpr int kUpcomingBytes = 8 << 20;
+
 // The second product's weights, codes and scales, of which L2 can take some while the GPU changes launches.
 struct Upcoming {
   const uint8_t* data[2];
@@ -77,20 +79,18 @@ __global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
   if constexpr (builds_tier(Mma::kTier)) {
     __shared__ DecodeRouting routing;
     trace(p, 0, 0);
+    DecodeRouting::prefetch(layer);
     routing.clear();
     ptx::begin_kernel();
     trace(p, 0, 1);
-    routing.build(layer);
+    if (threadIdx.x == 0) handover->escaped[blockIdx.x] = false;
+    routing.build(layer, /*weighs=*/blockIdx.x == gridDim.x - 1);
     trace(p, 0, 2);
     if (blockIdx.x == gridDim.x - 1) handover->table.copy_from(routing);
     const EntriesIn entries{routing};
-    const bool escaped = Gemv<Mma, F, EntriesIn>(p, entries).run();
-    prefetch(next, routing);
-    if constexpr (kIsHalf<typename Mma::Element>) {
-      __syncwarp();
-      const bool any = __syncthreads_or(escaped);
-      if (threadIdx.x == 0) handover->escaped[blockIdx.x] = any;
-    }
+    if (Gemv<Mma, F, EntriesIn>(p, entries).run()) handover->escaped[blockIdx.x] = true;
+    __syncwarp();
+    if (next.most_experts) prefetch(next, routing);
     trace(p, 0, 6);
   } else {
     __trap();
@@ -122,13 +122,13 @@ __global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
   }
 }
 
-Upcoming upcoming(const Projection& w, const Device& device) {
+Upcoming upcoming(const Projection& w, int entries) {
   const FormatInfo format = info_of(w.format);
   const int64_t bytes = int64_t{w.columns} * w.size_k * format.bits / 8;
   const int64_t scale_bytes = int64_t{w.scaling.groups} * w.scaling.pitch * format.scale_bytes;
   const bool dense = 2 * w.columns * w.weights.column_stride == bytes;
-  const int experts = dense ? (int64_t{tuned("T_AHEAD", 8)} << 20) / (bytes + scale_bytes) : 0;
-  if (experts == 0) return {};
+  const int experts = kUpcomingBytes / (bytes + scale_bytes);
+  if (!dense || experts == 0 || experts >= entries) return {};  // with less to read, bandwidth is not the limit
   return {{static_cast<const uint8_t*>(w.weights.data), static_cast<const uint8_t*>(w.scaling.scales)},
           {2 * w.weights.group_stride, scale_bytes},
           {static_cast<int>(bytes), static_cast<int>(scale_bytes)},
@@ -149,7 +149,7 @@ void decode_expert_layer(const LayerParams& p, void* scratch, const Stream& stre
     dispatch_format(p.gate_up.format, [&](auto format) {
       launch(experts_in_kernel<decltype(mma), decltype(format)>, gemv_shape(in), stream,
              GemvParams(p.gate_up, in, p.hidden, p.hidden_stride, inner, p.down.size_k),
-             static_cast<const LayerRouting&>(p), upcoming(p.down, stream.device), handover);
+             static_cast<const LayerRouting&>(p), upcoming(p.down, entries), handover);
     });
     dispatch_format(p.down.format, [&](auto format) {
       launch(experts_out_kernel<decltype(mma), decltype(format)>, gemv_shape(out), stream,

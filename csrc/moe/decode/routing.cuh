@@ -3,6 +3,7 @@
 
 #include "moe/layer.h"
 #include "moe/routing/topk.cuh"
+#include "ptx/memory.cuh"
 
 namespace ex {
 
@@ -23,6 +24,15 @@ struct alignas(16) EntryTable {
 
 // Lives in shared memory. Both steps are by the whole block, which has at least kMaxDecodeSlots threads.
 struct DecodeRouting : EntryTable {
+  // May come before the wait for the kernel ahead.
+  static EX_DEVICE void prefetch(const LayerRouting& p) {
+    const FloatView& logits = p.router.logits;
+    const int token = warp_index(), expert = lane_index() * 8;
+    if (p.ids || token >= p.tokens || expert >= p.experts) return;
+    const int64_t index = token * p.router.token_stride + expert * logits.stride;
+    ptx::prefetch_l2(static_cast<const char*>(logits.data) + index * (logits.dtype == DType::kFloat32 ? 4 : 2));
+  }
+
   // Reads no global memory.
   EX_DEVICE void clear() {
     static_assert(kMaxExperts / 32 == kMaxDecodeSlots);
@@ -30,9 +40,10 @@ struct DecodeRouting : EntryTable {
     __syncthreads();
   }
 
-  EX_DEVICE void build(const LayerRouting& p) {
+  // Unless it `weighs`, the weights may be left zero.
+  EX_DEVICE void build(const LayerRouting& p, bool weighs) {
     const bool distinct = !p.ids && p.tokens == 1;  // so each choice is an entry
-    read_slots(p, [&](int own, int id, float share) {
+    read_slots(p, weighs, [&](int own, int id, float share) {
       if (distinct) {
         expert[own] = id, slot[own][0] = own, weight[own][0] = share;
         if (own == 0) entries = p.topk;
@@ -52,7 +63,7 @@ struct DecodeRouting : EntryTable {
  private:
   // Calls body(slot, id, weight) once for each slot.
   template <typename Body>
-  static EX_DEVICE void read_slots(const LayerRouting& p, Body body) {
+  static EX_DEVICE void read_slots(const LayerRouting& p, bool weighs, Body body) {
     if (p.ids) {
       if (threadIdx.x < p.slots())
         body(threadIdx.x, p.ids.in_range(threadIdx.x, p.experts), load_float(p.weights, threadIdx.x));
@@ -61,8 +72,9 @@ struct DecodeRouting : EntryTable {
     for (int token = warp_index(); token < p.tokens; token += blockDim.x / 32) {
       Choices choices;
       with_experts_per_lane(p.experts, [&](auto per_lane) {
-        choices = route_token<decltype(per_lane)::value>(p.router, token, p.experts, p.topk);
+        choices = choose_experts<decltype(per_lane)::value>(p.router, token, p.experts, p.topk);
       });
+      if (weighs) weigh_choices(p.router, token, p.experts, p.topk, choices);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int rank = lane_index() + 32 * half;

@@ -11,7 +11,8 @@ __global__ void __launch_bounds__(32 * kWarps) topk_softmax_kernel(const TopkPar
   const int token = blockIdx.x * kWarps + warp_index();
   ptx::begin_kernel();
   if (token >= p.tokens) return;
-  const Choices choices = route_token<kPerLane>(p.router, token, p.experts, p.topk);
+  Choices choices = choose_experts<kPerLane>(p.router, token, p.experts, p.topk);
+  weigh_choices(p.router, token, p.experts, p.topk, choices);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int rank = lane_index() + 32 * half, slot = token * p.topk + rank;

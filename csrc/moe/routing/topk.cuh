@@ -92,13 +92,16 @@ EX_DEVICE float softmax_term(uint32_t key, float top) {
   return key == 0 || x == -INFINITY ? 0.0f : x == top ? 1.0f : expf(x - top);
 }
 
+EX_DEVICE uint32_t load_key(const Router& router, int64_t token, int id) {
+  return rank_key(load_float(router.logits, token * router.token_stride, id));
+}
+
 // kPerLane is at least experts / 32, or 0 for any number. The bits do not depend on it.
 template <int kPerLane>
-EX_DEVICE Choices route_token(const Router& router, int64_t token, int experts, int topk) {
-  const auto key_of = [&](int id) { return rank_key(load_float(router.logits, token * router.token_stride, id)); };
+EX_DEVICE Choices choose_experts(const Router& router, int64_t token, int experts, int topk) {
   Choices choices{};
   if constexpr (kPerLane == 0) {
-    choose_by_rescanning(key_of, experts, topk, choices);
+    choose_by_rescanning([&](int id) { return load_key(router, token, id); }, experts, topk, choices);
   } else {
     uint32_t keys[kPerLane];
     with_float_type(router.logits.dtype, [&](auto zero) {  // outside the loop, so that all loads are in flight together
@@ -112,17 +115,20 @@ EX_DEVICE Choices route_token(const Router& router, int64_t token, int experts, 
     });
     choose_from_registers(keys, topk, choices);
   }
+  return choices;
+}
+
+EX_DEVICE void weigh_choices(const Router& router, int64_t token, int experts, int topk, Choices& choices) {
   const float top = key_value(__shfl_sync(kAllLanes, choices.keys[0], 0));
   const float terms[2] = {softmax_term(choices.keys[0], top), topk > 32 ? softmax_term(choices.keys[1], top) : 0.0f};
   float total = terms[0] + terms[1];
   if (!router.renormalize) {
     total = 0.0f;
-    for (int id = lane_index(); id < experts; id += 32) total += softmax_term(key_of(id), top);
+    for (int id = lane_index(); id < experts; id += 32) total += softmax_term(load_key(router, token, id), top);
   }
   const float scale = 1.0f / fmaxf(warp_sum(total), 1.0f);  // the sum is 0, or holds the top's 1
   choices.weights[0] = terms[0] * scale;
   choices.weights[1] = terms[1] * scale;
-  return choices;
 }
 
 // Calls body(std::integral_constant<int, kPerLane>) for this number of experts.
