@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend
 from vllm_kernels import Vllm
 
-from ex_kernels.bench import attention, dense, latent, moe, torch_moe
+from ex_kernels.bench import attention, dense, latent, linear_attention, moe, torch_moe
 from ex_kernels.bench.attention import Attention, Heads
 from ex_kernels.bench.case import Peers, Plan, over
 from ex_kernels.bench.command import OTHER_FORMATS
@@ -122,6 +122,12 @@ def _latent_groups(vllm: Vllm) -> dict[str, list[Plan]]:
     }
 
 
+def _delta_rows(vllm: Vllm) -> list[Plan]:
+    delta = partial(linear_attention.delta_case, heads=Heads(32, 16, 128), dtype=torch.float16, peers=vllm.delta_rule)
+    shapes = ((1, 1), (8, 1), (64, 1), (1, 512), (1, 8192), (8, 1024))
+    return [Plan(f"B={batch} L={length}", partial(delta, batch=batch, length=length)) for batch, length in shapes]
+
+
 def _small_groups(vllm: Vllm) -> dict[str, list[Plan]]:
     def norm_peers(sets: Sequence[dense.Norm]) -> Peers:
         return {**dense.norm_peers(sets), **vllm.norm(sets)}
@@ -153,4 +159,10 @@ def _small_groups(vllm: Vllm) -> dict[str, list[Plan]]:
 
 
 def plans(vllm: Vllm, moe_dtype: torch.dtype) -> dict[str, list[Plan]]:
-    return {**_moe_groups(vllm, moe_dtype), **_attention_groups(vllm), **_latent_groups(vllm), **_small_groups(vllm)}
+    return {
+        **_moe_groups(vllm, moe_dtype),
+        **_attention_groups(vllm),
+        **_latent_groups(vllm),
+        "delta": _delta_rows(vllm),
+        **_small_groups(vllm),
+    }

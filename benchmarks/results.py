@@ -28,6 +28,7 @@ TITLES = {
     "attention-uneven": "Attention, uneven batches beside even ones",
     "latent": "Latent attention",
     "latent-odd": "Latent attention, odd batches",
+    "delta": "Gated delta rule",
     "norm": "RMS norm",
 }
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm_delta import delta_peers
 from vllm_packed import (
     MARLIN_SETTINGS,
     MarlinWeight,
@@ -31,6 +32,7 @@ from ex_kernels.bench.case import Peers, Unsuitable, over
 from ex_kernels.bench.dense import Linear, Norm
 from ex_kernels.bench.inputs import cold_copies
 from ex_kernels.bench.latent import RANK, SCALE, Latent
+from ex_kernels.bench.linear_attention import Tokens
 from ex_kernels.bench.torch_moe import Batch
 
 VERSION = "0.26.0"
@@ -237,6 +239,9 @@ class Vllm:
         self._load_or_skip(LATENT_LIBRARY)
         schedule = _flash_mla(sets[0], (None, None))[2:]
         return {"FlashMLA": over(sets, lambda batch: _flash_mla(batch, schedule)[0][:, 0])}
+
+    def delta_rule(self, tokens: Tokens, states: Sequence[Tensor]) -> Peers:
+        return delta_peers(self._root, tokens, states)
 
     def attention(self, sets: Sequence[Attention]) -> Peers:
         """A paged batch's schedule is made once and not timed, since vLLM shares it among a model's layers."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 import ex_kernels
 from ex_kernels.bench.attention import Heads
-from ex_kernels.bench.case import Case, Unsuitable, over
+from ex_kernels.bench.case import Case, Peers, Unsuitable, over
 from ex_kernels.bench.inputs import Source, cold_sets
 from ex_kernels.linear_attention import MAX_HEAD_SIZE
 
@@ -63,7 +64,18 @@ def torch_delta_rule(tokens: Tokens, state: Tensor) -> Tensor:
     return (out * size**-0.5).transpose(1, 2).to(tokens.value.dtype)
 
 
-def delta_case(source: Source, batch: int, length: int, heads: Heads, dtype: torch.dtype) -> Case:
+def torch_peers(tokens: Tokens, states: Sequence[Tensor]) -> Peers:
+    return {"torch": over(states, lambda state: torch_delta_rule(tokens, state))}
+
+
+def delta_case(
+    source: Source,
+    batch: int,
+    length: int,
+    heads: Heads,
+    dtype: torch.dtype,
+    peers: Callable[[Tokens, Sequence[Tensor]], Peers] = torch_peers,
+) -> Case:
     """The query heads of `heads` stand for the value heads, and its KV heads for the key heads."""
     if heads.size % 16 or heads.size > MAX_HEAD_SIZE:
         raise Unsuitable(f"the delta rule's head size is a multiple of 16 up to {MAX_HEAD_SIZE}")
@@ -87,5 +99,4 @@ def delta_case(source: Source, batch: int, length: int, heads: Heads, dtype: tor
     size = 2 * first.nbytes + out.nbytes + sum(tensor.nbytes for tensor in tokens)
     # A call changes its state, so each entrant has its own.
     own, theirs = ([first.clone() for _ in range(cold_sets(size))] for _ in range(2))
-    peers = {"torch": over(theirs, lambda state: torch_delta_rule(tokens, state))}
-    return Case(size, 6 * out.numel() * heads.size, over(own, ours), peers)
+    return Case(size, 6 * out.numel() * heads.size, over(own, ours), peers(tokens, theirs))
