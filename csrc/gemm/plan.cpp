@@ -55,11 +55,11 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   const int64_t sm_items = ceil_div(items, sms);
   // With so little to read, the start of four more warps costs more than their loads gain.
   const bool brief = p.format != Format::kPlain && !second && sm_items * steps <= 48;
-  const int warps = tuned(second ? "T_WARPS2" : "T_WARPS", brief ? 12 : kGemvMaxWarps);
+  const int warps = tuned(second ? "T_WARPS2" : "T_WARPS", brief ? 12 : gemv_max_warps(static_cast<int>(device.tier)));
   const int forced = tuned(second ? "T_SPLITS2" : "T_SPLITS", 0);
   if (!forced && p.gathered && p.rows > 1 && sm_items >= warps) {
     // Only the device knows how many items there are. Short turns keep the last round short, whatever their count.
-    while (plan.splits < warps && 8 * plan.splits <= steps) plan.splits *= 2;
+    while (warps % (2 * plan.splits) == 0 && 8 * plan.splits <= steps) plan.splits *= 2;
     plan.teams = warps / plan.splits;
   } else {
     int64_t least = INT64_MAX;

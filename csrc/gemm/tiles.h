@@ -9,8 +9,9 @@ namespace ex {
 constexpr int kTileWeightRows = 128;
 
 // gemv/. A tile has 16 weight rows. A warp's step has some parts, which each take 64 bytes from every row.
-constexpr int kGemvRows = 8, kGemvWeightRows = 16, kGemvMaxWarps = 16, kGemvMaxParts = 4;
+constexpr int kGemvRows = 8, kGemvWeightRows = 16, kGemvMaxParts = 4;
 
+constexpr int gemv_max_warps(int tier) { return tier == 70 ? 12 : 16; }  // Volta has twice the accumulators
 constexpr int gemv_parts(Format format) { return format == Format::kPlain ? kGemvMaxParts : 2; }
 constexpr int gemv_part_k(Format format) { return 512 / info_of(format).bits; }
 constexpr int gemv_step_k(Format format) { return gemv_parts(format) * gemv_part_k(format); }

@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // A lane looks at four rows' marks, and a warp shrinks the rows that its lanes found. The block is small enough to wait
 // beside a GEMM's.
-__global__ void __launch_bounds__(128, 16)
+__global__ void __launch_bounds__(128, EX_TIER == 90 ? 16 : 1)
     shrink_rows_kernel(uint4* rows, const int count, const int chunks, const uint8_t* escaped, float* weights) {
   ptx::release_dependents();
   ptx::wait_for_inputs();

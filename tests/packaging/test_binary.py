@@ -93,8 +93,8 @@ def test_each_target_uses_its_own_matrix_instruction(code):
 @real_build
 @pytest.mark.slow
 @pytest.mark.parametrize("code", CODES)
-def test_no_matrix_kernel_spills(code):
-    assert [name for name, used in matrix_kernels(code).items() if used & {"LDL", "STL"}] == []
+def test_no_kernel_spills(code):
+    assert [name for name, used in kernels_by_code()[code].items() if used & {"LDL", "STL"}] == []
 
 
 @real_build

@@ -38,7 +38,7 @@ EX_DEVICE void prefetch_first_items(const GemvParams& p) {
 }
 
 template <typename Mma, typename F>
-__global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
+__global__ void __launch_bounds__(32 * gemv_max_warps(Mma::kTier), 1)
     gemv_kernel(const __grid_constant__ GemvParams p, const DenseEntry entry) {
   if constexpr (builds_tier(Mma::kTier)) {
     prefetch_first_items<F>(p);

@@ -35,8 +35,6 @@ struct GemvParams {
   int teams, tile_columns, prefetch_k;
   Divisor team_warps, tiles, k_steps;
   int64_t scale_offsets[kGemvMaxParts + 1], zero_offsets[kGemvMaxParts + 1];  // in bytes, after so many parts
-  uint64_t* trace =
-      reinterpret_cast<uint64_t*>(std::getenv("T_TRACE") ? std::atoll(std::getenv("T_TRACE")) : 0);  // TUNING
 };
 
 }  // namespace ex

@@ -19,15 +19,6 @@
 
 namespace ex {
 
-EX_DEVICE void trace(const GemvParams& p, int kernel, int point) {  // TUNING
-#if 1
-  if (!p.trace || threadIdx.x) return;
-  uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  p.trace[(kernel * 132 + blockIdx.x) * 8 + point] = now;
-#endif
-}
-
 enum class GemvRole { kDense, kExpertsIn, kExpertsOut };
 
 // Entries gives kRole and count(), and for an entry expert(), and x_row(), out_row() and weight() of a token. A row is
@@ -71,11 +62,9 @@ class Gemv {
         add(place, multiply(place), total);
         step = kOut ? step + place.steps : end_step_;
       }
-      trace(p_, kOut, 4);
       if (p_.team_warps.value > 1) total = sum_over_team(total, turn);
       if (member_ == 0) escaped |= store(locate(item, 0), total);
     }
-    trace(p_, kOut, 5);
     return escaped;
   }
 
@@ -199,7 +188,7 @@ class Gemv {
 
   // The first warp gets it, added in a fixed order. Items use two buffers in turn, so one barrier is enough.
   EX_DEVICE float4 sum_over_team(float4 own, int turn) const {
-    __shared__ float4 partials[2][32 * kGemvMaxWarps];
+    __shared__ float4 partials[2][32 * gemv_max_warps(Mma::kTier)];
     float4* const partial = partials[turn] + threadIdx.x;
     *partial = own;
     ptx::barrier_sync(1 + team_, 32 * p_.team_warps.value);

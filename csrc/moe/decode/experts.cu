@@ -73,40 +73,34 @@ EX_DEVICE void prefetch(const Upcoming& next, const EntryTable& table) {
 }
 
 template <typename Mma, typename F>
-__global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
+__global__ void __launch_bounds__(32 * gemv_max_warps(Mma::kTier), 1)
     experts_in_kernel(const __grid_constant__ GemvParams p, const __grid_constant__ LayerRouting layer,
                       const __grid_constant__ Upcoming next, Handover* handover) {
   if constexpr (builds_tier(Mma::kTier)) {
     __shared__ DecodeRouting routing;
-    trace(p, 0, 0);
     DecodeRouting::prefetch(layer);
     routing.clear();
     ptx::begin_kernel();
-    trace(p, 0, 1);
     if (threadIdx.x == 0) handover->escaped[blockIdx.x] = false;
     routing.build(layer, /*weighs=*/blockIdx.x == gridDim.x - 1);
-    trace(p, 0, 2);
     if (blockIdx.x == gridDim.x - 1) handover->table.copy_from(routing);
     const EntriesIn entries{routing};
     if (Gemv<Mma, F, EntriesIn>(p, entries).run()) handover->escaped[blockIdx.x] = true;
     __syncwarp();
     if (next.most_experts) prefetch(next, routing);
-    trace(p, 0, 6);
   } else {
     __trap();
   }
 }
 
 template <typename Mma, typename F>
-__global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
+__global__ void __launch_bounds__(32 * gemv_max_warps(Mma::kTier), 1)
     experts_out_kernel(const __grid_constant__ GemvParams p, const Handover* handover, const int tokens,
                        const int blocks_ahead) {
   if constexpr (builds_tier(Mma::kTier)) {
     __shared__ EntryTable table;
     constexpr bool kMayEscape = kIsHalf<typename Mma::Element>;
-    trace(p, 1, 0);
     ptx::begin_kernel();
-    trace(p, 1, 1);
     bool escaped = false;
     // From the last thread down, so that these loads go beside the table's.
     for (int i = blockDim.x - 1 - threadIdx.x; kMayEscape && i < blocks_ahead; i += blockDim.x) {
@@ -114,9 +108,7 @@ __global__ void __launch_bounds__(32 * kGemvMaxWarps, 1)
     }
     table.copy_from(handover->table);
     const EntriesOut entries{table, tokens, __syncthreads_or(escaped) && kMayEscape};
-    trace(p, 1, 2);
     Gemv<Mma, F, EntriesOut>(p, entries).run();
-    trace(p, 1, 6);
   } else {
     __trap();
   }

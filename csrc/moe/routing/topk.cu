@@ -7,7 +7,7 @@ namespace {
 constexpr int kWarps = 4;
 
 template <int kPerLane>
-__global__ void __launch_bounds__(32 * kWarps) topk_softmax_kernel(const TopkParams p) {
+__global__ void __launch_bounds__(32 * kWarps, EX_TIER == 70) topk_softmax_kernel(const TopkParams p) {
   const int token = blockIdx.x * kWarps + warp_index();
   ptx::begin_kernel();
   if (token >= p.tokens) return;
