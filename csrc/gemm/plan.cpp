@@ -54,17 +54,16 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   const int64_t steps = int64_t{ceil_div(p.size_k, gemv_step_k(p.format))} * (p.gathered ? 1 : p.groups);
   const int64_t sm_items = ceil_div(items, sms);
   // With so little to read, the start of four more warps costs more than their loads gain.
-  const bool brief = p.format != Format::kPlain && !second && sm_items * steps <= 48;
-  const int warps = tuned(second ? "T_WARPS2" : "T_WARPS", brief ? 12 : gemv_max_warps(static_cast<int>(device.tier)));
-  const int forced = tuned(second ? "T_SPLITS2" : "T_SPLITS", 0);
-  if (!forced && p.gathered && p.rows > 1 && sm_items >= warps) {
+  const bool brief = p.format != Format::kPlain && !second && sm_items * steps <= 96;
+  const int warps = brief ? 12 : gemv_max_warps(static_cast<int>(device.tier));
+  if (p.gathered && p.rows > 1 && sm_items >= warps) {
     // Only the device knows how many items there are. Short turns keep the last round short, whatever their count.
-    while (warps % (2 * plan.splits) == 0 && 8 * plan.splits <= steps) plan.splits *= 2;
+    while (2 * plan.splits * sm_items < 3 * warps && warps % (2 * plan.splits) == 0 && 8 * plan.splits <= steps)
+      plan.splits *= 2;
     plan.teams = warps / plan.splits;
   } else {
     int64_t least = INT64_MAX;
     for (int splits = 1; splits <= warps; ++splits) {
-      if (forced && splits != std::min(forced, warps)) continue;
       const int teams = std::min<int64_t>(warps / splits, sm_items);
       const int64_t cost = ceil_div(sm_items, teams) * (4 * ceil_div(steps, splits) + (splits > 1 ? 2 : 1));
       if (cost < least) least = cost, plan.splits = splits, plan.teams = teams;

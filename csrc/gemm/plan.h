@@ -39,6 +39,7 @@ struct GemmPlan {
   int splits = 1;        // of K: between blocks, or between the warps of a GEMV's team
   int stages = 1;
   int blocks = 0;
+  int blocks_per_sm = 1;  // of the split kernel
   int shared_bytes = 0;
   int prefetch_k = 0;  // how much of a block's first weights goes to L2 while the kernel ahead runs
 

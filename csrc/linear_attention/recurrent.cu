@@ -4,7 +4,6 @@
 // With S the state before a token, out = decay * (q @ S) + (q . k) * delta. So both products with S, and the norms,
 // share one reduction over the rows, and a token costs one barrier.
 #include "core/vector.cuh"
-#include "gemm/plan.h"  // TUNING
 #include "linear_attention/delta_rule.h"
 #include "linear_attention/sequences.cuh"
 #include "ptx/memory.cuh"
@@ -68,14 +67,13 @@ EX_DEVICE void prefetch_state(const DeltaRuleParams& p, int sequence) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 3 + EX_ALT)
-    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, int early_sequences, int lead) {
+__global__ void __launch_bounds__(kMaxThreads, 3)
+    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, int early_sequences) {
   const int head = blockIdx.y, key_head = head / (p.value_heads / p.key_heads);
   const int row = threadIdx.x / kLanesAcross * kRows;
   const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
   const bool has_rows = row < p.key_size, has_columns = column < p.value_size;
   if (blockIdx.z < early_sequences) prefetch_state(p, blockIdx.z);
-  if (lead) prefetch_state(p, blockIdx.z + lead);
   __syncwarp();
   ptx::begin_kernel();
 
@@ -159,8 +157,7 @@ void launch_recurrent(const DeltaRuleParams& p, int max_tokens, const Stream& st
                                : 0;
   const int early_sequences = ceil_div(early_blocks, grid.x * grid.y);
   dispatch_half(p.dtype, [&](auto zero) {
-    launch(delta_rule_recurrent<decltype(zero)>, {grid, block}, stream, p, max_tokens,
-           tuned("T_EARLY", early_sequences), tuned("T_LEAD", 0));
+    launch(delta_rule_recurrent<decltype(zero)>, {grid, block}, stream, p, max_tokens, early_sequences);
   });
 }
 

@@ -65,18 +65,6 @@ EX_DEVICE void store_global(void* target, uint4 v, bool valid) {
 // 16 bytes that this SM reads once; or `v`, without a read, if not `valid`.
 EX_DEVICE uint4 load_streaming(const void* source, bool valid = true, uint4 v = {}) { EX_LOAD_IF(EX_STREAMING); }
 
-// The same, but from sm80 on a miss fetches two lines.
-EX_DEVICE uint4 load_with_next_line(const void* source, bool valid, uint4 v = {}) {
-#if __CUDA_ARCH__ >= 800
-  EX_LOAD_IF(".L1::no_allocate.L2::256B");
-#else
-  EX_LOAD_IF(EX_STREAMING);
-#endif
-}
-#ifndef EX_ALT  // TUNING
-#define EX_ALT 0
-#endif
-
 // The same for bytes that are worth keeping in L1.
 EX_DEVICE uint4 load_cached(const void* source, bool valid = true, uint4 v = {}) { EX_LOAD_IF(""); }
 

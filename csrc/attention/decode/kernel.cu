@@ -11,7 +11,6 @@
 #include "attention/common/partial.cuh"
 #include "attention/decode/dealing.cuh"
 #include "attention/decode/schedule.cuh"
-#include "gemm/plan.h"  // TUNING
 #include "ptx/sm90.cuh"
 
 namespace ex::attention {
@@ -244,20 +243,18 @@ void launch_decode(const Params& params, const Stream& stream, const Allocate& a
   const Device& device = stream.device;
   const dim3 block(Shape::kWarps * 32);
   const int resident = resident_blocks(device, Shape::kBlocksPerSm, kSharedBytes);
-  if (const int blocks = choose_dealt_blocks(params, device, resident, Shape::kKeyStep);
-      blocks && tuned("T_DEAL", 1)) {  // TUNING
+  if (const int blocks = choose_dealt_blocks(params, device, resident, Shape::kKeyStep)) {
     return launch(decode_kernel<Shape>, {dim3(blocks), block, kSharedBytes, dim3(kMaxCluster)}, stream, params,
                   DecodePlan{kMaxCluster, {}, device.sm_count});
   }
-  if (const int cluster = tuned("T_CLUSTERS", choose_cluster(params, device, Shape::kKeyStep))) {  // TUNING
+  if (const int cluster = choose_cluster(params, device, Shape::kKeyStep)) {
     const dim3 grid(cluster, params.kv_heads, params.sequences);
     return launch(decode_kernel<Shape>, {grid, block, kSharedBytes, dim3(cluster)}, stream, params,
                   DecodePlan{cluster, {}});
   }
   // With cp.async one block keeps an SM's loads in flight; a second pays only by covering the gaps between units.
   const int units = params.sequences * params.kv_heads;
-  const int blocks_per_sm =
-      tuned("T_BPS", Shape::Mma::kTier >= 80 && units <= device.sm_count ? 1 : Shape::kBlocksPerSm);  // TUNING
+  const int blocks_per_sm = Shape::Mma::kTier >= 80 && units <= device.sm_count ? 1 : Shape::kBlocksPerSm;
   const int blocks = resident_blocks(device, blocks_per_sm, kSharedBytes);
   const int rows = params.max_queries * params.group.value;
   const WorkList list = allocate_works(params, std::min(units, blocks), 2 * blocks, rows, allocate);

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "attention/latent/plan.h"
-#include "gemm/plan.h"  // TUNING
 
 namespace ex::latent {
 namespace {
@@ -10,7 +9,7 @@ namespace {
 Plan make_plan(const Params& params, const Device& device, int group_heads, int tile_keys) {
   Plan plan{};
   plan.groups = ceil_div(params.heads, group_heads);
-  plan.parts = Divisor(std::max(tuned("T_PARTS", device.sm_count) / plan.groups, 1));
+  plan.parts = Divisor(std::max(device.sm_count / plan.groups, 1));
   plan.head_runs = Divisor(params.rank / 8);
   const int64_t most_keys = int64_t{params.sequences} * params.max_keys;
   while (1 << plan.unit_shift < tile_keys || most_keys >> plan.unit_shift > 1 << 30) ++plan.unit_shift;
@@ -30,7 +29,7 @@ void allocate_scratch(Plan& plan, const Params& params, const attention::Allocat
 void run(const Params& params, const Stream& stream, const attention::Allocate& allocate) {
   const Device& device = stream.device;
   // With one block of 16 heads, mma.sync keeps up with memory.
-  const bool uses_wgmma = device.tier == Tier::kSm90 && params.heads > tuned("T_LAT", 16);  // TUNING
+  const bool uses_wgmma = device.tier == Tier::kSm90 && params.heads > 16;
   Plan plan = uses_wgmma ? make_plan(params, device, kSm90Heads, kSm90Keys)
                          : make_plan(params, device, kMostMmaHeads, kMmaKeys);
   allocate_scratch(plan, params, allocate);

@@ -81,8 +81,7 @@ class GemvCursor {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const uint16_t* const run = rows_[row] + 32 * part;
-      loaded.runs[row] = F::kPacked && !EX_ALT ? ptx::load_with_next_line(run, valid) : ptx::load_streaming(run, valid);
+      loaded.runs[row] = ptx::load_streaming(rows_[row] + 32 * part, valid);
     }
     return loaded;
   }

@@ -1,34 +1,33 @@
 // The plan of a dense product on Hopper: of all kernels, tiles and splits, the one with the least estimated time.
-#include <cmath>
 #include <map>
 #include <tuple>
+#include <utility>
+#include <vector>
 
+#include "gemm/sm90/dense_time.h"
 #include "gemm/sm90/plan.h"
 
 namespace ex {
 namespace {
 
-GemmProblem with_roles_flipped(GemmProblem p) {
-  std::swap(p.rows, p.columns);
-  return p;
-}
+constexpr int kMostSplitWaves = 6;  // beyond them, a persistent kernel hides its epilogues and is faster
+constexpr size_t kRememberedPlans = 4096;
 
-GemmPlan persistent(const GemmProblem& given, GemmKernel kernel, int rows, const Device& device) {
-  const bool flips = kernel == GemmKernel::kSm90Flipped || kernel == GemmKernel::kSm90Wide;
-  const GemmProblem p = flips ? with_roles_flipped(given) : given;
-  const int cluster = block_column_tiles(p) % 2 == 0 && rows > tuned("T_CLUSTER", 64) ? 2 : 1;
-  return plan_persistent(p, kernel, rows, cluster, flips && p.n_major ? 64 : rows / cluster, device);
+GemmPlan persistent(GemmProblem p, GemmKernel kernel, int tile_rows, int cluster, const Device& device) {
+  if (flips_roles(kernel)) std::swap(p.rows, p.columns);
+  const int box_rows = flips_roles(kernel) && p.n_major ? 64 : tile_rows / cluster;
+  return plan_persistent(p, kernel, tile_rows, cluster, box_rows, device);
 }
 
 GemmPlan split(const GemmProblem& p, int tile_rows, int tile_columns, int splits, int blocks_per_sm,
                const Device& device) {
-  const int steps = ceil_div(p.size_k, sm90_stage_k(p.format)), own_steps = ceil_div(steps, splits);
   GemmPlan plan{GemmKernel::kSm90Split, tile_rows, tile_columns};
-  plan.splits = ceil_div(steps, own_steps);
-  plan.blocks = ceil_div(p.rows, tile_rows) * ceil_div(p.columns, tile_columns) * plan.splits;
+  plan.splits = splits;
+  plan.blocks = ceil_div(p.rows, tile_rows) * ceil_div(p.columns, tile_columns) * splits;
+  plan.blocks_per_sm = blocks_per_sm;
   const int stage_bytes = sm90_stage_bytes(p.format, tile_columns, tile_rows);
   const int room = shared_bytes_of_block(blocks_per_sm, device) - kSplitStagesOffset;
-  plan.stages = std::min({kMaxStages, room / stage_bytes, own_steps});
+  plan.stages = std::min({kMaxStages, room / stage_bytes, ceil_div(p.size_k, splits * sm90_stage_k(p.format))});
   plan.shared_bytes = kSplitStagesOffset + std::max(plan.stages * stage_bytes, tile_rows * kSplitRowFloats * 4);
   // Or one SM might take a third block while another idles.
   plan.shared_bytes = std::max(plan.shared_bytes, shared_bytes_of_block(blocks_per_sm + 1, device) + 1024);
@@ -38,56 +37,113 @@ GemmPlan split(const GemmProblem& p, int tile_rows, int tile_columns, int splits
   return plan;
 }
 
-double blend(double a, double b, double c) {
-  return (std::max({a, b, c}) + std::pow(std::pow(a, 2.5) + std::pow(b, 2.5) + std::pow(c, 2.5), 0.4)) / 2;
-}
+// Lists each plan for all columns, and, where its last wave is ragged, for just those that fill the other waves.
+class Candidates {
+ public:
+  Candidates(const GemmProblem& problem, const Device& device) : p_(problem), device_(device) {
+    add_split_plans();
+    if (p_.format != Format::kPlain) {
+      add_persistent_plans(GemmKernel::kSm90Packed, 48, kPackedMaxRows);
+    } else {
+      add_persistent_plans(GemmKernel::kSm90Plain, 64, kPlainMaxRows);
+      add_persistent_plans(GemmKernel::kSm90Flipped, 64, kPlainMaxRows);
+      add_persistent_plans(GemmKernel::kSm90Wide, kWideRows, kWideRows);
+    }
+  }
 
-GemmPlan by_prior(const GemmProblem& p, const Device& device) {  // TUNING
-  const bool packed = p.format != Format::kPlain;
-  const int bits = info_of(p.format).bits, stage_k = sm90_stage_k(p.format), steps = ceil_div(p.size_k, stage_k);
-  const double memory = (1.0 * p.columns * p.size_k * bits / 8 + 2.0 * p.rows * (p.size_k + p.columns)) / 2.8e6;
-  double least = 1e300;
-  GemmPlan best{};
-  for (const int rows : kSplitTileRows) {
-    if (!has_split_tile(p.format, rows)) continue;
-    for (int columns = packed ? 128 : 64; columns <= 128; columns *= 2) {
-      for (int splits = 1; splits <= std::min(steps, 8); ++splits) {
-        const int64_t blocks = int64_t{ceil_div(p.rows, rows)} * ceil_div(p.columns, columns) * splits;
-        const double step = packed ? stage_k / 128.0 * (.31 + .00266 * rows)
-                                   : std::max({.111, .0022 * rows * columns / 128, .00094 * (rows + columns)});
-        const double waves = ceil_div(blocks, splits < 3 ? 132 : 108),
-                     end = (splits == 1 ? .5 : 1.25) + (splits == 1 ? .006 : .02) * rows * columns / 128;
-        const double time = .85 + waves * end + blend(waves * ceil_div(steps, splits) * step, memory, 0);
-        if (time < least) least = time, best = split(p, rows, columns, splits, 1, device);
+  std::vector<GemmPlan> plans;
+
+ private:
+  // Whether the next smaller tile would need more tiles.
+  static bool is_snug(int size, int tile, int smaller_tile) {
+    return smaller_tile == 0 || ceil_div(size, tile) < ceil_div(size, smaller_tile);
+  }
+
+  // A wave is `wave_tiles` tiles. `make` gives the plan of a problem.
+  template <typename Make>
+  void add(int64_t row_tiles, int tile_columns, int wave_tiles, Make make) {
+    plans.push_back(make(p_));
+    const int64_t tiles = row_tiles * ceil_div(p_.columns, tile_columns);
+    if (tiles < wave_tiles || tiles % wave_tiles == 0 || 2 * (tiles % wave_tiles) > wave_tiles) return;
+    GemmProblem head = p_;
+    head.columns = tiles / wave_tiles * wave_tiles / row_tiles * tile_columns;
+    if (head.columns < p_.columns / 2) return;
+    plans.push_back(make(head));
+    plans.back().columns = head.columns;
+  }
+
+  void add_split_plans() {
+    const int steps = ceil_div(p_.size_k, sm90_stage_k(p_.format)), sms = device_.sm_count;
+    int smaller = 0;
+    for (const int rows : kSplitTileRows) {
+      if (!has_split_tile(p_.format, rows) || !is_snug(p_.rows, rows, std::exchange(smaller, rows))) continue;
+      const int64_t row_tiles = ceil_div(p_.rows, rows);
+      for (int columns = p_.format == Format::kPlain ? 64 : 128; columns <= 128; columns *= 2) {
+        const int64_t tiles = row_tiles * ceil_div(p_.columns, columns);
+        for (int splits = 1; splits <= kMaxSplits && tiles * splits <= kMostSplitWaves * 2 * sms; ++splits) {
+          if ((splits - 1) * ceil_div(steps, splits) >= steps) continue;  // the last block would get no step
+          for (int per_sm = 1; per_sm <= split_blocks_per_sm(p_.format, rows); ++per_sm) {
+            const auto make = [&](const GemmProblem& p) { return split(p, rows, columns, splits, per_sm, device_); };
+            splits == 1 ? add(row_tiles, columns, sms, make) : plans.push_back(make(p_));
+          }
+        }
       }
     }
   }
-  const int64_t tiles = packed ? int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 256)
-                               : int64_t{ceil_div(p.rows, 128)} * ceil_div(p.columns, 128);
-  if (tiles < 100) return best;
-  return persistent(p,
-                    packed        ? GemmKernel::kSm90Packed
-                    : tiles < 400 ? GemmKernel::kSm90Flipped
-                                  : GemmKernel::kSm90Wide,
-                    packed || tiles < 400 ? 128 : 256, device);
+
+  void add_persistent_plans(GemmKernel kernel, int least_rows, int most_rows) {
+    const bool flips = flips_roles(kernel);
+    const int weight_rows = tiles_of_block(p_) * kTileWeightRows;
+    for (int rows = least_rows; rows <= most_rows; rows += 16) {
+      if (!is_snug(flips ? p_.columns : p_.rows, rows, rows == least_rows ? 0 : rows - 16)) continue;
+      const int row_tiles = ceil_div(p_.rows, flips ? weight_rows : rows);
+      const bool pairs_up = ceil_div(flips ? p_.rows : p_.columns, weight_rows) % 2 == 0;
+      for (int cluster = 1; cluster <= (pairs_up ? 2 : 1); ++cluster) {
+        add(flips ? row_tiles / cluster : row_tiles, flips ? rows : cluster * weight_rows, device_.sm_count / cluster,
+            [&](const GemmProblem& p) { return persistent(p, kernel, rows, cluster, device_); });
+      }
+    }
+  }
+
+  const GemmProblem& p_;
+  const Device& device_;
+};
+
+struct TimedPlan {
+  GemmPlan plan;
+  double time;
+};
+
+TimedPlan fastest_plan(const GemmProblem& p, const Device& device) {
+  constexpr double kLeastTailTime = 2;
+  std::vector<TimedPlan> timed;
+  for (const GemmPlan& plan : Candidates(p, device).plans) {
+    GemmProblem head = p;
+    if (plan.columns) head.columns = plan.columns;
+    timed.push_back({plan, estimate_dense_time(head, plan, device)});
+  }
+  std::stable_sort(timed.begin(), timed.end(), [](const auto& a, const auto& b) { return a.time < b.time; });
+  TimedPlan best = *std::find_if(timed.begin(), timed.end(), [](const auto& each) { return !each.plan.columns; });
+  for (auto [plan, time] : timed) {
+    if (time + kLeastTailTime >= best.time) break;
+    GemmProblem tail = p;
+    tail.columns -= plan.columns;
+    time += fastest_plan(tail, device).time;
+    if (time < best.time) best = {plan, time};
+  }
+  return best;
 }
 
 }  // namespace
 
+// The search takes longer than many a product, and a model has few shapes.
 GemmPlan plan_sm90_dense(const GemmProblem& p, const Device& device) {
-  if (!tuned("T_KERNEL", 0)) return by_prior(p, device);
-  const bool tail = p.columns != tuned("T_N", p.columns);  // TUNING
-  const auto T = [&](const char* name, int otherwise) {
-    return tuned((std::string(tail ? "T_TAIL_" : "T_") + name).c_str(), otherwise);
-  };
-  const auto which = static_cast<GemmKernel>(T("KERNEL", 2));
-  GemmProblem head = p;
-  head.columns = T("COLUMNS", p.columns);
-  GemmPlan plan = which == GemmKernel::kSm90Split
-                      ? split(head, T("ROWS", 64), T("COLS", 128), T("SPLITS", 1), T("PER_SM", 1), device)
-                      : persistent(head, which, T("ROWS", 0), device);
-  plan.columns = T("COLUMNS", 0);
-  return plan;
+  if (p.columns == tuned("T_N", 0)) return Candidates(p, device).plans.at(tuned("T_PICK", 0));  // TUNING
+  thread_local std::map<std::tuple<Format, int, int, int, bool, int>, GemmPlan> remembered;
+  const std::tuple key{p.format, p.rows, p.columns, p.size_k, p.n_major, device.sm_count};
+  if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
+  if (remembered.size() == kRememberedPlans) remembered.clear();
+  return remembered[key] = fastest_plan(p, device).plan;
 }
 
 }  // namespace ex

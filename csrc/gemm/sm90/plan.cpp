@@ -49,7 +49,7 @@ GemmPlan plan_sm90_groups(const GemmProblem& p, const Device& device) {
   // A group's two tiles are about equal, so at a fixed stride their blocks stay in step, which is faster still.
   plan.claims_tiles = !(p.format == Format::kPlain && p.gathered && mean_row_tiles(p) == 2);
   if (p.gathered && p.rows >= 2 * p.groups) {  // so that most groups have rows
-    const int64_t bits = int64_t{tuned("T_GUESS", 8)} << 23, rows = plan.blocks * tiles_of_block(p) * kTileWeightRows;
+    const int64_t bits = int64_t{4} << 23, rows = plan.blocks * tiles_of_block(p) * kTileWeightRows;
     plan.prefetch_k = std::min<int64_t>(p.size_k, bits / rows / info_of(p.format).bits);
   }
   return plan;

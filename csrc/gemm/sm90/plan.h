@@ -10,6 +10,10 @@ inline int shared_bytes_of_block(int blocks_per_sm, const Device& device) {
   return std::min(device.shared_bytes, device.shared_bytes_per_sm / blocks_per_sm - kReservedBytes);
 }
 
+inline bool flips_roles(GemmKernel kernel) {
+  return kernel == GemmKernel::kSm90Flipped || kernel == GemmKernel::kSm90Wide;
+}
+
 // Packed weights' two consumers take neighbouring tiles, because unpacking is the limit.
 inline int tiles_of_block(const GemmProblem& p) { return p.format == Format::kPlain ? 1 : 2; }
 inline int block_column_tiles(const GemmProblem& p) { return ceil_div(column_tiles(p), tiles_of_block(p)); }
