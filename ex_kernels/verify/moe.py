@@ -32,11 +32,18 @@ def _slots_by_expert(ids: Tensor) -> list[list[int]]:
     return [[slot for slot, owner in enumerate(chosen) if owner == expert] for expert in range(EXPERTS)]
 
 
-def layer_answer(hidden: Tensor, weights: Tensor, ids: Tensor, w13: Tensor, w2: Tensor) -> Tensor:
+def layer_answer(
+    hidden: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    activate: Callable[[Tensor], Tensor] = _swiglu,
+) -> Tensor:
     answer = torch.zeros(hidden.shape, dtype=torch.float64)
     for expert, (gate_up, down) in enumerate(zip(exact(w13), exact(w2), strict=True)):
         rows, choices = (ids == expert).nonzero(as_tuple=True)
-        answer[rows] += weights[rows, choices, None] * (_swiglu(exact(hidden)[rows] @ gate_up.T) @ down.T)
+        answer[rows] += weights[rows, choices, None] * (activate(exact(hidden)[rows] @ gate_up.T) @ down.T)
     return answer
 
 
@@ -72,6 +79,16 @@ def _layer(run: Callable[[_Layer], Tensor], batches: tuple[int, ...], inputs: In
     for tokens in batches:
         layer = _Layer(inputs, tokens)
         yield run(layer), layer.answer
+
+
+def _ungated(inputs: Inputs) -> Pairs:
+    for tokens in BATCHES:
+        layer = _Layer(inputs, tokens)
+        up = layer.w13[:, :INNER]
+        answer = layer_answer(
+            layer.hidden, exact(layer.weights), layer.ids.cpu(), up, layer.w2, lambda x: x.relu() ** 2
+        )
+        yield ex_kernels.fused_experts(layer.hidden, layer.weights, layer.ids, up, layer.w2, activation="relu2"), answer
 
 
 def _topk_softmax(inputs: Inputs) -> Pairs:
@@ -159,6 +176,7 @@ CHECKS: dict[str, Check] = {
     "hgemm": _hgemm,
     "step-by-step layer": partial(_layer, _Layer.chain, BATCHES),
     "fused_experts": partial(_layer, _Layer.fused_experts, BATCHES),
+    "fused_experts, ungated": _ungated,
     "fused_moe_forward": partial(_layer, _Layer.fused_moe_forward, BATCHES),
     "moe_decode": partial(_layer, _Layer.moe_decode, (1,)),
 }

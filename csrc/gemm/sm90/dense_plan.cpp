@@ -67,7 +67,7 @@ class Candidates {
     if (tiles < wave_tiles || tiles % wave_tiles == 0 || 2 * (tiles % wave_tiles) > wave_tiles) return;
     GemmProblem head = p_;
     head.columns = tiles / wave_tiles * wave_tiles / row_tiles * tile_columns;
-    if (head.columns < p_.columns / 2) return;
+    if (head.columns <= p_.columns / 2) return;
     plans.push_back(make(head));
     plans.back().columns = head.columns;
   }

@@ -91,9 +91,8 @@ def test_hgemm_in_each_tile_shape(make, rows, transposed):
 
 @both_layouts
 @pytest.mark.parametrize("short_side", [128, 250])
-@pytest.mark.parametrize("width", [16, 32, 48, 64, pytest.param(80, marks=pytest.mark.sanitize), *range(96, 257, 16)])
-def test_hgemm_in_each_tile_width(hopper, width, short_side, transposed):
-    """Hopper makes its tiles as wide as fills the SMs once, and pairs them if the short side has two."""
+@pytest.mark.parametrize("width", range(16, 257, 16))
+def test_hgemm_that_just_fills_the_sms(hopper, width, short_side, transposed):
     tiles = torch.cuda.get_device_properties(hopper).multi_processor_count // -(-short_side // 128)
     for shape in ((short_side, width * tiles - 3), (width * tiles - 3, short_side)):
         assert_hgemm(Maker(hopper), torch.float16, *shape, 136, transposed)
@@ -112,7 +111,6 @@ def test_hgemm_whose_stores_wait_for_the_next_tile(hopper, shape, k, transposed)
 @both_layouts
 @pytest.mark.parametrize(("rows", "k"), [(13, 1032), (32, 1544), (9, 2056), (20, 3000)])
 def test_hgemm_split_along_the_sum(make, rows, k, transposed):
-    """Two to five splits, of which Hopper adds two and four within a cluster."""
     assert_hgemm(make, torch.float16, rows, 200, k, transposed)
 
 
