@@ -26,6 +26,14 @@ EX_HOST_DEVICE constexpr auto round_up(A value, B multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// The shared memory that a block may have on every card of a tier.
+template <int kTier>
+constexpr int kMaxSharedBytes = (kTier == 70   ? 96
+                                 : kTier == 75 ? 64
+                                 : kTier == 80 ? 99
+                                               : 227)
+                                << 10;
+
 // A strided vector of int32 or int64. The width is a run-time value, which halves the kernel count.
 struct IndexView {
   void* data = nullptr;

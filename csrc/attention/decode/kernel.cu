@@ -52,11 +52,7 @@ struct DecodeShape {
       return warps[team * kSlices + slice].out + row * kValueSize + ((column - slice * kValueSize) ^ row % 4 * 8);
     }
   };
-  static_assert(sizeof(Shared) <= (Mma::kTier == 75   ? 64
-                                   : Mma::kTier == 70 ? 96
-                                                      : 99)
-                                      << 10,
-                "too large for this tier's shared memory");
+  static_assert(sizeof(Shared) <= kMaxSharedBytes<Mma::kTier>, "too large for this tier's shared memory");
 
   static EX_DEVICE Shared& shared() {
     extern __shared__ __align__(128) char bytes[];

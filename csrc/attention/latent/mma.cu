@@ -29,7 +29,7 @@ struct alignas(128) Shared {
   Work work;
   Schedule schedule;
 };
-static_assert(sizeof(Shared) + kTileBytes <= 64 << 10, "too large for Turing's shared memory");
+static_assert(sizeof(Shared) + kTileBytes <= kMaxSharedBytes<75>, "too large for Turing's shared memory");
 
 struct Tile {
   uint32_t base;

@@ -39,7 +39,7 @@ struct Shared {
   Work works[2];  // the next is chosen while this one's first tiles arrive
   Schedule schedule;
 };
-static_assert(sizeof(Shared) <= 227 << 10, "too large for Hopper's shared memory");
+static_assert(sizeof(Shared) <= kMaxSharedBytes<90>, "too large for Hopper's shared memory");
 
 #if EX_TIER == 90
 

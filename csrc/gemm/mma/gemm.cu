@@ -23,9 +23,9 @@ __global__ void add_splits_kernel(const float4* partial_sums, int splits, int ve
 template <typename Mma, typename Shape, typename F, bool kNMajor>
 void launch_tiles(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
   using Gemm = MmaGemm<Mma, Shape, F, kNMajor>;
-  static_assert(
-      Mma::kTier >= 80 ? Gemm::kSharedBytes <= 99 << 10 : Gemm::kSharedBytes * Shape::kBlocksPerSm <= 64 << 10,
-      "a block must fit sm_86, and all of an SM's blocks a T4");
+  static_assert(Mma::kTier >= 80 ? Gemm::kSharedBytes <= kMaxSharedBytes<80>
+                                 : Gemm::kSharedBytes * Shape::kBlocksPerSm <= kMaxSharedBytes<75>,
+                "a block must fit sm_86, and all of an SM's blocks a T4");
   launch(gemm_mma_kernel<Mma, Shape, F, kNMajor>,
          {dim3(plan.blocks / plan.splits, plan.splits), dim3(Gemm::kThreads), plan.shared_bytes}, stream, p,
          column_tiles(problem_of(p)));

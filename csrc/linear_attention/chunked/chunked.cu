@@ -55,11 +55,13 @@ void launch_chunked(const DeltaRuleParams& p, void* memory, const Stream& stream
   dispatch_shape(p, device, [&](auto shape) {
     using Shape = decltype(shape);
     using Scan = ScanShape<Shape>;
+    constexpr int kPrepareBytes = sizeof(typename Preparer<Shape>::Shared);
+    static_assert(std::max(kPrepareBytes, Scan::kSharedBytes) <= kMaxSharedBytes<Shape::kTier>,
+                  "too large for this tier's shared memory");
     const ChunkScratch scratch = ScratchPlan<Shape>(p).in(static_cast<char*>(memory));
     const dim3 chunks(tile_count(p.batch, Shape::kTokens) * p.key_heads);
     const int lead = ceil_div(kPrefetchBlocksPerSm * device.sm_count, p.key_heads) * Shape::kTokens;
-    launch(delta_rule_prepare<Shape>,
-           {chunks, dim3(Preparer<Shape>::kThreads), sizeof(typename Preparer<Shape>::Shared)}, stream, p, scratch,
+    launch(delta_rule_prepare<Shape>, {chunks, dim3(Preparer<Shape>::kThreads), kPrepareBytes}, stream, p, scratch,
            lead);
 
     const int works = scratch.max_sequences * p.value_heads * ceil_div(p.value_size, kScanColumns);

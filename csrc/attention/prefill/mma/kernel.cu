@@ -52,7 +52,7 @@ struct PrefillShape {
   static constexpr int kQueryBytes = kRows * kKeySize * 2;
   static constexpr int kSliceBytes = kQueryBytes + kKeys * (kKeySize + kValueSize) * 2;
   static constexpr int kSharedBytes = kSlices * kSliceBytes;
-  static_assert(kSharedBytes <= (Mma::kTier == 75 ? 64 : 96) << 10, "too large for this tier's shared memory");
+  static_assert(kSharedBytes <= kMaxSharedBytes<Mma::kTier>, "too large for this tier's shared memory");
 
   static EX_DEVICE int slice() { return kSlices == 1 ? 0 : threadIdx.x / (kSharingWarps * 32); }
 };

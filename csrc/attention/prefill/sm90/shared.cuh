@@ -62,7 +62,7 @@ class Sm90Shared {
 
  public:
   static constexpr int kBytes = kBarriersAt + 2 * Keys::kBarrierBytes + Shape::kGroups * Queries::kBarrierBytes;
-  static_assert(kBytes <= 227 << 10, "too large for Hopper's shared memory");
+  static_assert(kBytes <= kMaxSharedBytes<90>, "too large for Hopper's shared memory");
 
   static EX_DEVICE Keys keys() { return {{address(0), address(kBarriersAt)}}; }
   static EX_DEVICE Values values() { return {{address(Keys::kBytes), address(kBarriersAt + Keys::kBarrierBytes)}}; }
