@@ -5,6 +5,7 @@ These change between releases without notice, so a new release that breaks the h
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -118,9 +119,10 @@ def reversed_renamings(model: Any) -> list[Any]:
     ]
 
 
-def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """Patterns of the tensors that a model in `dtype` keeps in another."""
-    return model._get_dtype_plan(dtype)
+def kept_dtypes(model: Any, dtype: torch.dtype, names: Collection[str]) -> dict[str, torch.dtype]:
+    """Those of the named tensors that a model in `dtype` keeps in another."""
+    plan = {re.compile(pattern.replace("*", ".*")): kept for pattern, kept in model._get_dtype_plan(dtype).items()}
+    return {name: kept for pattern, kept in plan.items() for name in names if pattern.search(name)}
 
 
 def ignored_checkpoint_keys(model: Any) -> Collection[str]:

@@ -111,7 +111,9 @@ def check_model(model: Any) -> None:
         raise Unsupported("a global hook is registered")
     for module in model.modules():
         _check_module(module)
-    if any(type(p) not in PLAIN_TENSORS or p.dtype != first.dtype for p in model.parameters()):
+    others = {name: p.dtype for name, p in model.named_parameters() if p.dtype != first.dtype}
+    plain = all(type(p) in PLAIN_TENSORS for p in model.parameters())
+    if not plain or others != _compat.kept_dtypes(model, first.dtype, others):
         raise Unsupported("the parameters are not plain tensors of one dtype")
     if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
         raise Unsupported("the model is on several devices")

@@ -145,6 +145,15 @@ def test_each_family(device, passes, family):
     assert_replayed(patch(tiny_model(family, device, usual_dtype(device), **NO_WINDOW.get(family, {}))), passes)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"])
+def test_parameters_that_a_float16_model_keeps_in_float32(tmp_path, device, passes, family):
+    """gpt-oss's norms, and in later releases GLM's router."""
+    tiny_model(family, **NO_WINDOW.get(family, {})).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
+    assert torch.float32 in {tensor.dtype for tensor in model.state_dict().values()}
+    assert_replayed(patch(model.to(device)), passes)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -225,6 +234,9 @@ CHANGES = {
     "has a hook": lambda model: model.lm_head.register_forward_hook(lambda *_: None),
     "is wrapped": lambda model: setattr(model, "forward", torch.no_grad()(model.forward)),
     "not a module of transformers": lambda model: model.add_module("adapter", Adapter()),
+    "of one dtype": lambda model: model.lm_head.register_parameter(
+        "extra", torch.nn.Parameter(torch.zeros(1).double())
+    ),
     "training mode": lambda model: model.train(),
     "experts run the model's own code": lambda model: model.set_experts_implementation("eager"),
     "depend on the length": lambda model: setattr(model.model.rotary_emb, "rope_type", "dynamic"),

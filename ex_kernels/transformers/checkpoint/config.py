@@ -108,8 +108,7 @@ def empty_model(config: Any, dtype: torch.dtype) -> PreTrainedModel:
         ]
         cause = f"{unknown[0]}, which transformers does not know" if unknown else f"settings that fail: {error!r}"
         raise CheckpointError(f"config.json of {config.name_or_path} has {cause}") from error
-    for pattern, wide in _compat.dtype_plan(model, dtype).items():
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), name):
-                tensor.data = tensor.data.to(wide)
+    tensors = model.state_dict(keep_vars=True)
+    for name, kept in _compat.kept_dtypes(model, dtype, tensors).items():
+        tensors[name].data = tensors[name].data.to(kept)
     return model
