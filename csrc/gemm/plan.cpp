@@ -1,14 +1,6 @@
 #include "gemm/plan.h"
 
-#include <cstdlib>
-
 namespace ex {
-
-int tuned(const char* name, int otherwise) {  // TUNING
-  const char* text = std::getenv(name);
-  return text && *text ? std::atoi(text) : otherwise;
-}
-
 namespace {
 
 constexpr int kMinSplitK = 512;

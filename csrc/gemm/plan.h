@@ -65,6 +65,4 @@ GemmPlan plan_sm90_dense(const GemmProblem& problem, const Device& device);
 // Whether gathered rows are worth copying into order first.
 bool repays_copying_rows(const GemmProblem& problem, const Device& device);
 
-int tuned(const char* name, int otherwise);  // TUNING
-
 }  // namespace ex

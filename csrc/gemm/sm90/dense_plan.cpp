@@ -11,6 +11,7 @@ namespace ex {
 namespace {
 
 constexpr int kMostSplitWaves = 6;  // beyond them, a persistent kernel hides its epilogues and is faster
+constexpr int kMostTailSearches = 3;
 constexpr size_t kRememberedPlans = 4096;
 
 GemmPlan persistent(GemmProblem p, GemmKernel kernel, int tile_rows, int cluster, const Device& device) {
@@ -114,36 +115,44 @@ struct TimedPlan {
   double time;
 };
 
-TimedPlan fastest_plan(const GemmProblem& p, const Device& device) {
-  constexpr double kLeastTailTime = 2;
+// The fastest first. A plan for some of the columns counts as if it took them all at its own pace.
+std::vector<TimedPlan> ranked_plans(const GemmProblem& p, const Device& device) {
   std::vector<TimedPlan> timed;
   for (const GemmPlan& plan : Candidates(p, device).plans) {
     GemmProblem head = p;
     if (plan.columns) head.columns = plan.columns;
-    timed.push_back({plan, estimate_dense_time(head, plan, device)});
+    timed.push_back({plan, estimate_dense_time(head, plan, device) * p.columns / head.columns});
   }
   std::stable_sort(timed.begin(), timed.end(), [](const auto& a, const auto& b) { return a.time < b.time; });
-  TimedPlan best = *std::find_if(timed.begin(), timed.end(), [](const auto& each) { return !each.plan.columns; });
-  for (auto [plan, time] : timed) {
-    if (time + kLeastTailTime >= best.time) break;
+  return timed;
+}
+
+TimedPlan first_whole(const std::vector<TimedPlan>& ranked) {
+  return *std::find_if(ranked.begin(), ranked.end(), [](const auto& each) { return !each.plan.columns; });
+}
+
+GemmPlan fastest_plan(const GemmProblem& p, const Device& device) {
+  const std::vector<TimedPlan> ranked = ranked_plans(p, device);
+  TimedPlan best = first_whole(ranked);
+  for (int i = 0; i < kMostTailSearches && ranked[i].plan.columns && ranked[i].time < best.time; ++i) {
     GemmProblem tail = p;
-    tail.columns -= plan.columns;
-    time += fastest_plan(tail, device).time;
-    if (time < best.time) best = {plan, time};
+    tail.columns -= ranked[i].plan.columns;
+    const double time =
+        ranked[i].time * ranked[i].plan.columns / p.columns + first_whole(ranked_plans(tail, device)).time;
+    if (time < best.time) best = {ranked[i].plan, time};
   }
-  return best;
+  return best.plan;
 }
 
 }  // namespace
 
 // The search takes longer than many a product, and a model has few shapes.
 GemmPlan plan_sm90_dense(const GemmProblem& p, const Device& device) {
-  if (p.columns == tuned("T_N", 0)) return Candidates(p, device).plans.at(tuned("T_PICK", 0));  // TUNING
   thread_local std::map<std::tuple<Format, int, int, int, bool, int>, GemmPlan> remembered;
   const std::tuple key{p.format, p.rows, p.columns, p.size_k, p.n_major, device.sm_count};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kRememberedPlans) remembered.clear();
-  return remembered[key] = fastest_plan(p, device).plan;
+  return remembered[key] = fastest_plan(p, device);
 }
 
 }  // namespace ex
