@@ -1,5 +1,7 @@
 """Batches whose schedule follows their real lengths: mixed prefills, small uneven decodes and short prompts."""
 
+from dataclasses import replace
+
 import pytest
 
 from support import Maker, assert_same_bits, matrix_dtypes
@@ -22,6 +24,10 @@ UNEVEN = {
     "short-ragged-prompts": Problem((200, 0, 333, 64, 1, 290), (200, 0, 300, 65, 1, 290), page=None, **GQA),
     "short-paged-prompts": Problem((200, 150, 512, 64), (200, 130, 170, 64), alibi=True, window_left=100, **GQA),
 }
+UNEVEN |= {
+    f"{name}-{size}": replace(UNEVEN[name], head_size=size)
+    for name, size in (("short-prompts", 128), ("short-ragged-prompts", 96), ("short-paged-prompts", 128))
+}
 
 
 @pytest.mark.parametrize("name", UNEVEN)
@@ -40,8 +46,9 @@ def test_uneven_batches_twice(cuda, name):
         Problem((40, 1300), (40, 1), heads=1, kv_heads=1),
         Problem((2100, 30, 600), heads=1, kv_heads=1),
         Problem((70, 9) * 8, (17, 9) * 8, heads=8, kv_heads=8, page=None),
+        Problem((70, 9) * 8, (17, 9) * 8, heads=8, kv_heads=8, head_size=128),
     ],
-    ids=["mixed", "dealt-clusters", "short"],
+    ids=["mixed", "dealt-clusters", "short", "short-128"],
 )
 def test_each_schedule_on_a_small_problem(make, problem):
     solve_and_check(make, problem)

@@ -13,8 +13,8 @@
 
 namespace ex::attention {
 
-// kShort is for short prompts at head size 64: smaller tiles of keys waste less at the causal edge, and leave
-// registers for a fourth group.
+// kShort is for short prompts up to head size 128: smaller tiles of keys waste less at the causal edge, and leave room
+// for the next work's queries or, at head size 64, registers for a fourth group.
 template <typename T, typename Heads, bool kShort = false>
 struct Sm90Shape {
   using Element = T;
@@ -22,10 +22,11 @@ struct Sm90Shape {
   // Registers hold 256 columns of the output, so wider values take two launches.
   static constexpr int kKeySize = Heads::kKeySize, kValueSize = std::min(Heads::kValueSize, 256);
   // At head size 64 the softmax takes as long as the products, and a third group keeps both units busy.
-  static constexpr int kGroups = kShort ? 4 : kKeySize == 64 ? 3 : 2, kRows = kGroups * kGroupRows;
+  static constexpr int kGroups = kKeySize > 64 ? 2 : kShort ? 4 : 3, kRows = kGroups * kGroupRows;
   static constexpr int kKeys = kKeySize == 512 ? 32 : kKeySize == 256 || kShort ? 64 : 128;
   static constexpr bool kHoldsQueries = kKeySize == 128;  // in registers, which the other sizes have none left for
-  static constexpr int kKeyStages = kShort ? 8 : kKeySize == 64 ? 4 : 2, kQueryStages = kKeySize == 64 ? 2 : 1;
+  static constexpr int kKeyStages = (kKeySize == 64 ? 4 : 2) * (kShort ? 2 : 1);
+  static constexpr int kQueryStages = kKeySize == 64 || kShort ? 2 : 1;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
@@ -108,13 +109,15 @@ void launch_prefill_sm90(const Params& params, const Stream& stream, const Alloc
 
 void run_prefill_sm90(const Params& params, const Stream& stream, const Allocate& allocate) {
   dispatch_half(params.dtype, [&](auto zero) {
-    using Short = Sm90Shape<decltype(zero), Heads<64, 64, PlainCache>, true>;
-    const bool fits_short = params.key_size <= Short::kKeySize && params.cache_dtype != DType::kFloat8;
-    if (fits_short && count_short_works(params, stream.device, Short::kRows)) {
-      return launch_prefill_sm90<Short>(params, stream, allocate);
-    }
     dispatch_prefill_heads(params, [&](auto heads) {
-      using Shape = Sm90Shape<decltype(zero), decltype(heads)>;
+      using Heads = decltype(heads);
+      if constexpr (Heads::kKeySize <= 128 && Heads::Cache::kBytes == 2) {
+        using Short = Sm90Shape<decltype(zero), Heads, true>;
+        if (count_short_works(params, stream.device, Short::kRows)) {
+          return launch_prefill_sm90<Short>(params, stream, allocate);
+        }
+      }
+      using Shape = Sm90Shape<decltype(zero), Heads>;
       for (int column = 0; column < params.value_size; column += Shape::kValueSize) {
         Params part = params;
         part.value = params.value.from_byte(column * Shape::Cache::kBytes);
