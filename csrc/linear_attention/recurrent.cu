@@ -1,5 +1,5 @@
-// The gated delta rule token by token, in fp32. The columns of a state are independent, so a block holds 32 of them in
-// registers: 8 rows by 4 columns in each thread.
+// The gated delta rule token by token, in fp32. The columns of a state are independent, so a block holds 32 or 64 of
+// them in registers: 8 rows by 4 columns in each thread.
 //
 // With S the state before a token, out = decay * (q @ S) + (q . k) * delta. So both products with S, and the norms,
 // share one reduction over the rows, and a token costs one barrier.
@@ -13,10 +13,10 @@
 namespace ex::linear_attention {
 namespace {
 
-constexpr int kRows = 8, kColumns = 4;  // of one thread
-constexpr int kLanesAcross = 8;
-constexpr int kBlockColumns = kLanesAcross * kColumns;
-constexpr int kMaxThreads = kMaxHeadSize / kRows * kLanesAcross;
+constexpr int kRows = 8, kColumns = 4;            // of one thread
+constexpr int kNarrowLanes = 8, kWideLanes = 16;  // across a block's columns
+constexpr int kMaxThreads = kMaxHeadSize / kRows * kNarrowLanes;
+constexpr int kWideBlocksPerSm = 8;   // from so many on, longer runs of memory gain more than smaller blocks
 constexpr int kEarlyBlocksPerSm = 6;  // about as many as can start while the kernel ahead still runs
 
 struct alignas(16) Products {
@@ -36,7 +36,9 @@ struct alignas(16) Products {
   }
 };
 
-// Sums over the block's rows; every thread of a column gets the same bits. Two buffers spare a second barrier.
+// Sums over the block's rows, in one order for both widths; every thread of a column gets the same bits. Two buffers
+// spare a second barrier.
+template <int kLanesAcross>
 EX_DEVICE Products sum_over_rows(Products own, int turn) {
   __shared__ Products by_warp[2][kMaxThreads / kWarpSize][kLanesAcross];
 #pragma unroll
@@ -46,9 +48,13 @@ EX_DEVICE Products sum_over_rows(Products own, int turn) {
   if (lane_index() < kLanesAcross) by_warp[turn % 2][threadIdx.x / kWarpSize][lane_index()] = own;
   __syncthreads();
   Products total{};
+  const auto add = [](float x, float y) { return x + y; };
 #pragma unroll 2
-  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
-    total.combine(by_warp[turn % 2][warp][threadIdx.x % kLanesAcross], [](float x, float y) { return x + y; });
+  for (int warp = 0; warp < blockDim.x / kWarpSize; warp += kLanesAcross / kNarrowLanes) {
+    Products part = by_warp[turn % 2][warp][threadIdx.x % kLanesAcross];
+    if constexpr (kLanesAcross == kWideLanes)
+      part.combine(by_warp[turn % 2][warp + 1][threadIdx.x % kLanesAcross], add);
+    total.combine(part, add);
   }
   return total;
 }
@@ -66,14 +72,15 @@ EX_DEVICE void prefetch_state(const DeltaRuleParams& p, int sequence) {
 #endif
 }
 
-template <typename T>
+template <typename T, int kLanesAcross>
 __global__ void __launch_bounds__(kMaxThreads, 3)
-    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, int early_sequences) {
+    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, bool prefetches) {
+  constexpr int kBlockColumns = kLanesAcross * kColumns;
   const int head = blockIdx.y, key_head = head / (p.value_heads / p.key_heads);
   const int row = threadIdx.x / kLanesAcross * kRows;
   const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
   const bool has_rows = row < p.key_size, has_columns = column < p.value_size;
-  if (blockIdx.z < early_sequences) prefetch_state(p, blockIdx.z);
+  if (prefetches) prefetch_state(p, blockIdx.z);
   __syncwarp();
   ptx::begin_kernel();
 
@@ -94,10 +101,12 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
            thread % kLanesAcross * kColumns;
   };
   const float* const source = stored();
-  Vector<float, kColumns> state[kRows];
+  using StateRow = Vector<float, kColumns>;
+  StateRow state[kRows];  // read and written once, so not through L1
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (has_rows && has_columns) state[r].load(source + r * p.state.inner_stride);
+    if (has_rows && has_columns)
+      state[r] = bit_cast<StateRow>(__ldcg(reinterpret_cast<const uint4*>(source + r * p.state.inner_stride)));
   }
 
 #pragma unroll 1
@@ -124,7 +133,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
         own.query_state[c] += query[r] * state[r][c];
       }
     }
-    const Products sum = sum_over_rows(own, t);
+    const Products sum = sum_over_rows<kLanesAcross>(own, t);
     const float decay = expf(log_decay);
     const float key_scale = p.normalize ? rsqrtf(sum.key_key + kNormEpsilon) : 1.0f;
     const float query_scale = p.normalize ? rsqrtf(sum.query_query + kNormEpsilon) : 1.0f;
@@ -143,22 +152,31 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   float* const target = stored();
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (has_rows && has_columns) state[r].store(target + r * p.state.inner_stride);
+    if (has_rows && has_columns)
+      __stcg(reinterpret_cast<uint4*>(target + r * p.state.inner_stride), bit_cast<uint4>(state[r]));
   }
+}
+
+template <int kLanesAcross>
+void launch_blocks(const DeltaRuleParams& p, int max_tokens, const Stream& stream) {
+  const dim3 grid(ceil_div(p.value_size, kLanesAcross * kColumns), p.value_heads, p.batch.count);
+  const dim3 block(round_up(p.key_size / kRows, kWarpSize / kNarrowLanes) * kLanesAcross);
+  // In a larger grid, prefetches only delay the loads of the blocks that run.
+  const bool prefetches = stream.device.dependent_launch && p.state.inner_stride == p.value_size &&
+                          int64_t{grid.x} * grid.y * grid.z <= stream.device.sm_count * kEarlyBlocksPerSm;
+  dispatch_half(p.dtype, [&](auto zero) {
+    launch(delta_rule_recurrent<decltype(zero), kLanesAcross>, {grid, block}, stream, p, max_tokens, prefetches);
+  });
 }
 
 }  // namespace
 
 void launch_recurrent(const DeltaRuleParams& p, int max_tokens, const Stream& stream) {
-  const dim3 grid(ceil_div(p.value_size, kBlockColumns), p.value_heads, p.batch.count);
-  const dim3 block(round_up(p.key_size / kRows * kLanesAcross, kWarpSize));
-  const int early_blocks = stream.device.dependent_launch && p.state.inner_stride == p.value_size
-                               ? stream.device.sm_count * kEarlyBlocksPerSm
-                               : 0;
-  const int early_sequences = ceil_div(early_blocks, grid.x * grid.y);
-  dispatch_half(p.dtype, [&](auto zero) {
-    launch(delta_rule_recurrent<decltype(zero)>, {grid, block}, stream, p, max_tokens, early_sequences);
-  });
+  const int64_t wide_blocks = int64_t{p.value_size} / (kWideLanes * kColumns) * p.value_heads * p.batch.count;
+  const bool fits_wide = p.value_size % (kWideLanes * kColumns) == 0 && p.key_size / kRows * kWideLanes <= kMaxThreads;
+  if (fits_wide && wide_blocks >= kWideBlocksPerSm * stream.device.sm_count)
+    return launch_blocks<kWideLanes>(p, max_tokens, stream);
+  launch_blocks<kNarrowLanes>(p, max_tokens, stream);
 }
 
 }  // namespace ex::linear_attention

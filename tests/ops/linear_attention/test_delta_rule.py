@@ -135,6 +135,19 @@ def test_pieces_give_what_the_whole_gives(make):
     assert_close((torch.cat(outputs), state), [result.double() for result in run_delta_rule(whole)])
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("sizes", [(128, 128), (48, 64)], ids=str)
+def test_a_step_has_the_same_bits_in_a_large_batch(cuda, sizes):
+    """There the blocks are wider."""
+    make = Maker(cuda)
+    large = delta_arguments(make, [3, 2] + [1] * 38, (4, 32), sizes, ids=[0, -1, *range(1, 39)])
+    out, state = run_delta_rule(large)
+    assert_close((out, state), recurrence(large))
+    alone = {name: large[name][:3] for name in TOKEN_INPUTS} | batch(make, [3], ids=[0])
+    alone_out, alone_state = run_delta_rule(large | alone)
+    assert_same_bits([alone_out, alone_state[0]], [out[:3], state[0]])
+
+
 def test_a_nan_stays_in_its_sequence(make):
     arguments = delta_arguments(make, [40, 30, 5, 70])
     expected, _ = run_delta_rule(arguments)
