@@ -5,7 +5,8 @@
 // has read it, so two tiles are in flight; without, the values load while the keys are multiplied, and back. For each
 // work the block meets at __syncthreads: when warp 0 has chosen it, when warp 0 has loaded its queries, and before
 // the merge. A cluster's blocks then meet before and after they read each other's results.
-// Above head size 256, four warps take a quarter of the columns each, and add up each tile's scores at a named barrier.
+// Above head size 256, four warps take a quarter of the columns each, and add up each tile's scores between two
+// meetings of the block at barrier 1.
 #include "attention/common/heads.cuh"
 #include "attention/common/key_loop.cuh"
 #include "attention/common/partial.cuh"
@@ -61,17 +62,26 @@ struct DecodeShape {
 
   static EX_DEVICE int slice() { return threadIdx.x / 32 % kSlices; }
 
+  // Of all teams, since racecheck loses track of a block whose teams wait at different barriers.
+  static EX_DEVICE void meet() { ptx::barrier_sync(1, kWarps * 32); }
+
+  // For a team that has one tile fewer than the first.
+  static EX_DEVICE void skip_slices() {
+    meet();
+    meet();
+  }
+
   // All the team's warps add in one order, so that they weigh their columns alike.
   static EX_DEVICE void add_slices(float (&scores)[kKeys / 16][8]) {
     const int team = threadIdx.x / 32 / kSlices;
     const auto slot = [&](int slice, int i) { return &shared().scores[team * kSlices + slice][i][lane_index()]; };
-    ptx::barrier_sync(1 + team, kSlices * 32);  // the last tile's have been read
+    meet();  // the last tile's have been read
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
       const float* own = &scores[i / 2][i % 2 * 4];
       *slot(slice(), i) = {own[0], own[1], own[2], own[3]};
     }
-    ptx::barrier_sync(1 + team, kSlices * 32);
+    meet();
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
       float* sum = &scores[i / 2][i % 2 * 4];
@@ -97,6 +107,9 @@ EX_DEVICE void attend(const Params& params, const Work& work, typename Shape::Sh
   loop.begin(queries, 0, team == 0);
   __syncthreads();
   loop.run(queries, 0);
+  if constexpr (Shape::kSlices > 1 && Shape::kTeams == 2) {
+    if (team == 1 && ceil_div(work.key_end - work.key_begin, Shape::kKeys) % 2 == 1) Shape::skip_slices();
+  }
   __syncwarp();
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
