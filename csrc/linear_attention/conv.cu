@@ -128,7 +128,8 @@ EX_DEVICE void convolve_tile(const ConvParams& p, int tile, int channel) {
 
 // A row of the grid has kThreads vectors of channels. Its first blocks begin the sequences, and the rest take tiles.
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kThreads, kTaps == 4 && sizeof(T) == 2 && EX_TIER >= 80 ? 7 : 4) causal_conv(const ConvParams p) {
+__global__ void __launch_bounds__(kThreads, kTaps == 4 && sizeof(T) == 2 && EX_TIER >= 80 ? 7 : 4)
+    causal_conv(const ConvParams p) {
   const int first_channel = blockIdx.y * kThreads * kTileChannels, tile = blockIdx.x - p.batch.count * kTileChannels;
   ptx::begin_kernel();
   if (tile < 0) {

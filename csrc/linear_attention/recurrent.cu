@@ -85,10 +85,9 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   ptx::begin_kernel();
 
   const Span span = whole_sequence(p.batch, blockIdx.z);
-  const auto out = [&](int token) { return p.out.head<T>(token, head, 0) + column; };
   if (span.slot < 0) {
     for (int token = span.begin + row / kRows; token < span.end; token += blockDim.x / kLanesAcross) {
-      if (has_columns) Vector<T, kColumns>().store(out(token));
+      if (has_columns) Vector<T, kColumns>().store(p.out.head<T>(token, head, 0) + column);
     }
     return;
   }
@@ -146,7 +145,9 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
     for (int r = 0; r < kRows; ++r) state[r].fill([&](int c) { return decay * state[r][c] + key[r] * delta[c]; });
     value.fill(
         [&](int c) { return p.scale * (query_scale * (decay * sum.query_state[c] + sum.query_key * delta[c])); });
-    if (row == 0 && has_columns) value.store(out(t));
+    if (row == 0 && has_columns) {
+      value.store(p.out.head<T>(t, head, 0) + blockIdx.x * kBlockColumns + ptx::fresh_thread_index() * kColumns);
+    }
   }
 
   float* const target = stored();

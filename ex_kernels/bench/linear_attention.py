@@ -80,8 +80,11 @@ def delta_case(
     if heads.size % 16 or heads.size > MAX_HEAD_SIZE:
         raise Unsuitable(f"the delta rule's head size is a multiple of 16 up to {MAX_HEAD_SIZE}")
     rows, shape = batch * length, (batch, heads.query, heads.size, heads.size)
+    query, key, value = (source.normal(dtype, rows, count, heads.size) for count in (heads.kv, heads.kv, heads.query))
     tokens = Tokens(
-        *(source.normal(dtype, rows, count, heads.size) for count in (heads.kv, heads.kv, heads.query)),
+        query,
+        key,
+        value,
         log_decay=-functional.softplus(source.normal(torch.float32, rows, heads.query) - 3),
         beta=source.normal(torch.float32, rows, heads.query).sigmoid(),
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import ex_kernels
-from cases.moe import CASES
+from cases import grouped_routing, moe
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 
@@ -26,5 +26,5 @@ def test_example_of_alignment():
 
 def test_every_op_is_listed_with_its_arguments():
     page = re.sub(r"!|\*, |=[^,)\n]+", "", PAGE.read_text())
-    for case in CASES:
+    for case in (*moe.CASES, *grouped_routing.CASES):
         assert f"`{case.name}({', '.join(argument.name for argument in case.overload._schema.arguments)})`" in page

@@ -69,7 +69,7 @@ struct Sm90Consumer {
     GemmTile tile;
     if constexpr (kIsPacked<Form>) {
       ptx::begin_kernel();
-      while (receive_tile(ring, tile)) compute_tile(tile, 0);
+      while (receive_tile<Form>(ring, tile)) compute_tile(tile, 0);
     } else {
       take_turns(tile);
     }

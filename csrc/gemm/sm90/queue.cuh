@@ -56,13 +56,18 @@ EX_DEVICE void send_tile(const GemmRing& ring, const GemmTile& tile) {
 }
 
 // False for the tile without rows that ends the queue.
+template <typename Form>
 EX_DEVICE bool receive_tile(const GemmRing& ring, GemmTile& tile) {
   ring.wait_until_full();
-  // The lane that releases the stage to this block's producer reads, which orders this before the next tile's store.
-  const int reader = ring.schedule.rank();
-  const uint4 words = lane_index() == reader ? ptx::load_shared(ring.tile(ring.stage)) : uint4{};
-  const auto shared = [&](uint32_t word) { return __shfl_sync(kAllLanes, word, reader); };
-  tile = bit_cast<GemmTile>(uint4{shared(words.x), shared(words.y), shared(words.z), shared(words.w)});
+  if constexpr (kIsShort<Form>) {
+    tile = bit_cast<GemmTile>(ptx::load_shared(ring.tile(ring.stage)));
+  } else {
+    // Only one lane releases the stage to this block's producer. It reads, so that this precedes the next tile's store.
+    const int reader = ring.schedule.rank();
+    const uint4 words = lane_index() == reader ? ptx::load_shared(ring.tile(ring.stage)) : uint4{};
+    const auto spread = [&](uint32_t word) { return __shfl_sync(kAllLanes, word, reader); };
+    tile = bit_cast<GemmTile>(uint4{spread(words.x), spread(words.y), spread(words.z), spread(words.w)});
+  }
   return tile.rows > 0;
 }
 
