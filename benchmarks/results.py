@@ -25,7 +25,7 @@ TITLES = {
     "cache8": "Decode attention, 8-bit cache",
     "prefill": "Prefill attention",
     "prefill-paged": "Prefill attention, paged",
-    "attention-uneven": "Attention, uneven batches beside even ones",
+    "attention-uneven": "Attention, uneven batches",
     "latent": "Latent attention",
     "latent-odd": "Latent attention, odd batches",
     "delta": "Gated delta rule",
