@@ -17,7 +17,12 @@ pytestmark = [
 
 
 @each_case
-def test_opcheck(device, case):
+def test_opcheck(device, case, monkeypatch):
+    # opcheck looks for writes with allclose, which torch lacks for float8.
+    allclose = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda *pair, **kw: allclose(*(t.float() if t.itemsize == 1 else t for t in pair), **kw)
+    )
     # opcheck compares buffers with ==, so they start without NaN.
     arguments = case.seeded(device)
     arguments |= {name: without_nan(arguments[name]) for name in case.written if arguments.get(name) is not None}
