@@ -38,7 +38,7 @@ def test_every_peer_agrees_with_our_op(bench, monkeypatch, dtype_name, capabilit
     result = Report.from_json(output)
     assert [row for row in result.rows if not row.measured] == []
     assert (status, tuple(result.groups)) == (0, GROUPS)
-    assert progress.splitlines()[-1].startswith(f"[{len(result.rows)}/{len(result.rows)}] {GROUPS[-1]} ")
+    assert progress.splitlines()[-1].startswith(f"[{len(result.rows)}/{len(result.rows)}] norm 9x64: ")
     assert result.setup["dtype"] == dtype_name
     assert "--intermediate 96" in result.setup["shape"]
     assert ("grouped_mm" in result.rows[0].us) == (capability == (9, 0))
