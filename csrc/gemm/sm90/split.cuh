@@ -7,7 +7,7 @@
 // One or two consumer warpgroups have 64 weight rows each, and the last warp is the producer. Schedule:
 //   producer  may bring its weights into L2, and waits for the kernel ahead. For each stage it then waits on `empty`,
 //             and starts the TMA copies, which arrive on `full`.
-//   consumer  waits on `full`, multiplies and releases. After the last stage it meets the other at named barrier 1, and
+//   consumer  waits on `full`, multiplies and releases. After the last stage all warps meet at named barrier 1, and it
 //             puts its accumulators where the stages were.
 //   all       meet at the cluster's barrier, add up their share of all blocks' accumulators, and meet again.
 #pragma once
@@ -81,6 +81,9 @@ class SplitGemm {
  private:
   EX_DEVICE int consumers() const { return F::kPacked ? 2 : schedule_.consumers; }
 
+  // With the producer, since racecheck loses track of a block whose warps wait at different barriers.
+  EX_DEVICE void end_stages() const { ptx::barrier_sync(1, blockDim.x); }
+
   EX_DEVICE int first_own_column() const { return schedule_.row_tiles.quotient(blockIdx.x) * 64 * consumers(); }
 
   EX_DEVICE void prefetch_weights(int k) const {
@@ -123,6 +126,7 @@ class SplitGemm {
     }
     __syncwarp();
     ptx::begin_kernel();
+    end_stages();
   }
 
   EX_DEVICE void multiply_plain(Accumulators& acc, int consumer) {
@@ -174,7 +178,7 @@ class SplitGemm {
       multiply_plain(acc, consumer);
     }
     ptx::pin_accumulators<kTileRows / 2>(acc[0]);
-    ptx::barrier_sync(1, consumers() * kWarpgroup);
+    end_stages();
     float* const own = staged() + lane_index() % 4 * 2 * kSplitRowFloats + own_column;
 #pragma unroll
     for (int i = 0; i < kTileRows / 2; ++i) {
