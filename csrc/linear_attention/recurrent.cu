@@ -60,10 +60,10 @@ EX_DEVICE Products sum_over_rows(Products own, int turn) {
 }
 
 // The id may still be unwritten. That costs at most a useless prefetch, and it is read again after the wait.
-EX_DEVICE void prefetch_state(const DeltaRuleParams& p, int sequence) {
+EX_DEVICE void prefetch_state(const DeltaRuleParams& p) {
 #if EX_TIER == 90
-  if (sequence >= p.batch.count || threadIdx.x != 0) return;
-  const IndexView id = p.batch.state_ids.shifted(sequence * p.batch.state_ids.stride);
+  if (threadIdx.x != 0) return;
+  const IndexView id = p.batch.state_ids.shifted(blockIdx.z * p.batch.state_ids.stride);
   const unsigned slot = *static_cast<const volatile unsigned*>(id.data);
   // A head's blocks take whole rows each, which lie together.
   const int each = ceil_div(p.key_size, gridDim.x), rows = min(each, p.key_size - static_cast<int>(blockIdx.x) * each);
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   const int row = threadIdx.x / kLanesAcross * kRows;
   const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
   const bool has_rows = row < p.key_size, has_columns = column < p.value_size;
-  if (prefetches) prefetch_state(p, blockIdx.z);
+  if (prefetches) prefetch_state(p);
   __syncwarp();
   ptx::begin_kernel();
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kMostSplitWaves = 6;  // beyond them, a persistent kernel hides its epilogues and is faster
 constexpr int kMostTailSearches = 3;
+constexpr double kTailFactor = 1.3;  // a tail cannot start early, since the launch ahead fills the SMs
 constexpr size_t kRememberedPlans = 4096;
 
 GemmPlan persistent(GemmProblem p, GemmKernel kernel, int tile_rows, int cluster, const Device& device) {
@@ -137,8 +138,8 @@ GemmPlan fastest_plan(const GemmProblem& p, const Device& device) {
   for (int i = 0; i < kMostTailSearches && ranked[i].plan.columns && ranked[i].time < best.time; ++i) {
     GemmProblem tail = p;
     tail.columns -= ranked[i].plan.columns;
-    const double time =
-        ranked[i].time * ranked[i].plan.columns / p.columns + first_whole(ranked_plans(tail, device)).time;
+    const double time = ranked[i].time * ranked[i].plan.columns / p.columns +
+                        kTailFactor * first_whole(ranked_plans(tail, device)).time;
     if (time < best.time) best = {ranked[i].plan, time};
   }
   return best.plan;
