@@ -7,6 +7,7 @@ from ex_kernels import _extension
 from ex_kernels._extension import Tier, device_tier
 from ex_kernels.attention import flash_attn_prefill, paged_attention
 from ex_kernels.cache import reshape_and_cache, write_cache
+from ex_kernels.fused import fused_gated_linear, fused_norm_linear, gated_linear, norm_linear, residual_norm
 from ex_kernels.gemm import group_gemm, hgemm, moe_expert_gemm, moe_expert_gemm_tcu
 from ex_kernels.grouped_routing import grouped_topk
 from ex_kernels.int4 import Int4Weight, quantize_int4
@@ -41,10 +42,13 @@ __all__ = [
     "fused_experts",
     "fused_experts_int4",
     "fused_experts_quantized",
+    "fused_gated_linear",
     "fused_moe_forward",
     "fused_moe_forward_int4",
     "fused_moe_forward_quantized",
+    "fused_norm_linear",
     "gated_delta_rule",
+    "gated_linear",
     "gated_rms_norm",
     "gelu_and_mul",
     "group_gemm",
@@ -65,10 +69,12 @@ __all__ = [
     "moe_gen_idx",
     "moe_topk_softmax",
     "multimodal_rotary_embedding",
+    "norm_linear",
     "paged_attention",
     "quantize",
     "quantize_int4",
     "reshape_and_cache",
+    "residual_norm",
     "rms_norm",
     "rotary_embedding",
     "silu_and_mul",

@@ -57,12 +57,16 @@ def _check_fused_moe_forward(
     topk: int,
     num_experts: int,
     renormalize: bool,
+    *options: Any,
 ) -> Tensor:
+    activation, w13_bias, w2_bias, interleaved, alpha, limit, up_offset = options
     tokens, _ = check_matrix(call, "hidden", hidden, "T", "H")
-    experts = _check_experts(call, hidden, w13, w2)
+    experts = _check_experts(call, hidden, w13, w2, activation)
     if num_experts != experts:
         call.refuse("num_experts", f"value {num_experts}", f"{experts}, the E of w13")
     check_logits(call, tokens, experts, router_logits, topk)
+    check_biases(call, hidden, experts, w13.shape[1], w13_bias, w2_bias)
+    check_gating(call, activation, alpha, limit, up_offset, interleaved)
     return hidden.new_empty(hidden.shape)
 
 
@@ -80,16 +84,18 @@ def _check_moe_decode(
     return hidden.new_empty(hidden.shape)
 
 
+_OPTIONS = (
+    '*, str activation="silu", Tensor? w13_bias=None, Tensor? w2_bias=None, bool interleaved=False, float alpha=1.0, '
+    "float limit=0.0, float up_offset=0.0"
+)
 _FUSED_EXPERTS = define(
-    "fused_experts(Tensor hidden, Tensor topk_weights, Tensor topk_ids, Tensor w13, Tensor w2, *, "
-    'str activation="silu", Tensor? w13_bias=None, Tensor? w2_bias=None, bool interleaved=False, float alpha=1.0, '
-    "float limit=0.0, float up_offset=0.0) -> Tensor",
+    f"fused_experts(Tensor hidden, Tensor topk_weights, Tensor topk_ids, Tensor w13, Tensor w2, {_OPTIONS}) -> Tensor",
     _check_fused_experts,
     torch_tier.fused_experts,
 )
 _FUSED_MOE_FORWARD = define(
     "fused_moe_forward(Tensor hidden, Tensor router_logits, Tensor w13, Tensor w2, int topk, int num_experts, "
-    "bool renormalize=True) -> Tensor",
+    f"bool renormalize=True, {_OPTIONS}) -> Tensor",
     _check_fused_moe_forward,
     torch_tier.fused_moe_forward,
 )
@@ -148,9 +154,20 @@ def fused_moe_forward(
     topk: int,
     num_experts: int,
     renormalize: bool = True,
+    *,
+    activation: str = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
+    alpha: float = 1.0,
+    limit: float = 0.0,
+    up_offset: float = 0.0,
 ) -> Tensor:
     """`topk_softmax` of `router_logits [T, E]` and `fused_experts` in one call. `num_experts` must equal E."""
-    return _FUSED_MOE_FORWARD(hidden, router_logits, w13, w2, topk, num_experts, renormalize)
+    return _FUSED_MOE_FORWARD(
+        hidden, router_logits, w13, w2, topk, num_experts, renormalize, activation=activation, w13_bias=w13_bias,
+        w2_bias=w2_bias, interleaved=interleaved, alpha=alpha, limit=limit, up_offset=up_offset,
+    )  # fmt: skip
 
 
 def moe_decode(hidden: Tensor, w13: Tensor, w2: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:

@@ -12,17 +12,22 @@ from ex_kernels._registry import define
 from ex_kernels.torch_tier import norm as torch_tier
 
 
+def check_norm_weight(call: Call, name: str, weight: Tensor | None, width: int, eps: float) -> None:
+    if weight is not None:
+        call.dtype(name, weight, *FLOATS)
+        call.shape(name, weight, width)
+    if not 0 <= eps < math.inf:
+        call.refuse("eps", f"value {eps:g}", "a finite value, 0 or more")
+    call.float32("eps", eps)
+
+
 def _check_inputs(call: Call, x: Tensor, weight: Tensor, eps: float) -> None:
     call.dtype("x", x, *FLOATS)
     if x.dim() == 0:
         call.refuse_shape("x", x, "shape [..., H]")
     call.limit("x", x.shape[-1], "columns")
     call.limit("x", math.prod(x.shape[:-1]), "rows")
-    call.dtype("weight", weight, *FLOATS)
-    call.shape("weight", weight, x.shape[-1])
-    if not 0 <= eps < math.inf:
-        call.refuse("eps", f"value {eps:g}", "a finite value, 0 or more")
-    call.float32("eps", eps)
+    check_norm_weight(call, "weight", weight, x.shape[-1], eps)
 
 
 def _check_rms_norm(call: Call, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:

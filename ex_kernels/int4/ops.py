@@ -12,16 +12,17 @@ from ex_kernels.quant.ops import check_fused_experts, check_fused_moe_forward
 from ex_kernels.torch_tier import quantized as torch_tier
 
 
-def _on_int4(function: Callable[..., Tensor], start: int) -> Callable[..., Tensor]:
+def _on_int4(function: Callable[..., Tensor], start: int, *lacking: Any) -> Callable[..., Tensor]:
     """A step of the op for every format, as a step of the op whose six 4-bit tensors begin at argument `start`."""
 
     def adapted(*arguments: Any) -> Tensor:
         w13, w2 = arguments[start : start + 3], arguments[start + 3 : start + 6]
-        return function(*arguments[:start], "int4", *w13, None, "int4", *w2, None, *arguments[start + 6 :])
+        return function(*arguments[:start], "int4", *w13, None, "int4", *w2, None, *arguments[start + 6 :], *lacking)
 
     return adapted
 
 
+_DEFAULT_OPTIONS = ("silu", None, None, 1.0, 0.0, 0.0)  # the keyword arguments of fused_experts_quantized
 _WEIGHTS = "Tensor w13_codes, Tensor w13_scales, Tensor? w13_zeros, Tensor w2_codes, Tensor w2_scales, Tensor? w2_zeros"
 FUSED_EXPERTS_INT4 = define(
     f"fused_experts_int4(Tensor hidden, Tensor topk_weights, Tensor topk_ids, {_WEIGHTS}, *, "
@@ -33,8 +34,8 @@ FUSED_EXPERTS_INT4 = define(
 FUSED_MOE_FORWARD_INT4 = define(
     f"fused_moe_forward_int4(Tensor hidden, Tensor router_logits, {_WEIGHTS}, int topk, bool renormalize=True) "
     "-> Tensor",
-    _on_int4(check_fused_moe_forward, 3),
-    _on_int4(torch_tier.fused_moe_forward, 3),
+    _on_int4(check_fused_moe_forward, 3, *_DEFAULT_OPTIONS),
+    _on_int4(torch_tier.fused_moe_forward, 3, *_DEFAULT_OPTIONS),
 )
 
 

@@ -89,8 +89,11 @@ def check_fused_experts(call: Call, hidden: Tensor, topk_weights: Tensor, topk_i
 
 
 def check_fused_moe_forward(call: Call, hidden: Tensor, router_logits: Tensor, *rest: Any) -> Tensor:
-    experts, _ = _check_experts(call, hidden, rest[:5], rest[5:10])
-    check_logits(call, hidden.shape[0], experts, router_logits, topk=rest[10])
+    topk, _, activation, w13_bias, w2_bias, alpha, limit, up_offset = rest[10:]
+    experts, rows = _check_experts(call, hidden, rest[:5], rest[5:10], activation)
+    check_logits(call, hidden.shape[0], experts, router_logits, topk)
+    check_biases(call, hidden, experts, rows, w13_bias, w2_bias)
+    check_gating(call, activation, alpha, limit, up_offset)
     return hidden.new_empty(hidden.shape)
 
 
@@ -98,6 +101,10 @@ def _weight(p: str = "") -> str:
     return f"str {p}format, Tensor {p}codes, Tensor {p}scales, Tensor? {p}zeros, Tensor? {p}global_scales"
 
 
+_OPTIONS = (
+    '*, str activation="silu", Tensor? w13_bias=None, Tensor? w2_bias=None, float alpha=1.0, float limit=0.0, '
+    "float up_offset=0.0"
+)
 LINEAR_QUANTIZED = define(
     f"linear_quantized(Tensor x, {_weight()}, Tensor? bias=None) -> Tensor", _check_linear, torch_tier.linear
 )
@@ -108,14 +115,13 @@ GROUP_GEMM_QUANTIZED = define(
 )
 FUSED_EXPERTS_QUANTIZED = define(
     f"fused_experts_quantized(Tensor hidden, Tensor topk_weights, Tensor topk_ids, {_weight('w13_')}, "
-    f'{_weight("w2_")}, *, str activation="silu", Tensor? w13_bias=None, Tensor? w2_bias=None, float alpha=1.0, '
-    "float limit=0.0, float up_offset=0.0) -> Tensor",
+    f"{_weight('w2_')}, {_OPTIONS}) -> Tensor",
     check_fused_experts,
     torch_tier.fused_experts,
 )
 FUSED_MOE_FORWARD_QUANTIZED = define(
     f"fused_moe_forward_quantized(Tensor hidden, Tensor router_logits, {_weight('w13_')}, {_weight('w2_')}, int topk, "
-    "bool renormalize=True) -> Tensor",
+    f"bool renormalize=True, {_OPTIONS}) -> Tensor",
     check_fused_moe_forward,
     torch_tier.fused_moe_forward,
 )
@@ -196,9 +202,17 @@ def fused_moe_forward_quantized(
     w2_global_scales: Tensor | None,
     topk: int,
     renormalize: bool = True,
+    *,
+    activation: str = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    alpha: float = 1.0,
+    limit: float = 0.0,
+    up_offset: float = 0.0,
 ) -> Tensor:
     """`topk_softmax` of `router_logits [T, E]` and `fused_experts_quantized` in one call."""
     return FUSED_MOE_FORWARD_QUANTIZED(
         hidden, router_logits, w13_format, w13_codes, w13_scales, w13_zeros, w13_global_scales,
         w2_format, w2_codes, w2_scales, w2_zeros, w2_global_scales, topk, renormalize,
+        activation=activation, w13_bias=w13_bias, w2_bias=w2_bias, alpha=alpha, limit=limit, up_offset=up_offset,
     )  # fmt: skip

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -78,8 +80,9 @@ def fused_moe_forward(
     topk: int,
     num_experts: int,
     renormalize: bool,
+    *options: Any,
 ) -> Tensor:
-    return fused_experts(call, hidden, *topk_softmax(call, router_logits, topk, renormalize), w13, w2)
+    return fused_experts(call, hidden, *topk_softmax(call, router_logits, topk, renormalize), w13, w2, *options)
 
 
 def moe_decode(

@@ -20,18 +20,18 @@ def _row_sums(values: Tensor) -> Tensor:
     return values
 
 
-def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.float()
     return x / torch.sqrt(_row_sums(x * x) / x.shape[-1] + eps) * weight.float()
 
 
 def rms_norm(call: Call, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    out.copy_(_normed(x, weight, eps))
+    out.copy_(normalized(x, weight, eps))
 
 
 def gated_rms_norm(call: Call, out: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> None:
     gate = gate.float()
-    out.copy_(_normed(x, weight, eps) * (gate / (1 + torch.exp(-gate))))  # silu's last bit depends on the batch
+    out.copy_(normalized(x, weight, eps) * (gate / (1 + torch.exp(-gate))))  # silu's last bit depends on the batch
 
 
 def fused_add_rms_norm(call: Call, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:

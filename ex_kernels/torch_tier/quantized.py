@@ -37,5 +37,4 @@ def fused_experts(call: Call, hidden: Tensor, topk_weights: Tensor, topk_ids: Te
 
 
 def fused_moe_forward(call: Call, hidden: Tensor, router_logits: Tensor, *rest: Any) -> Tensor:
-    w13, w2 = _weight(rest[:5], hidden), _weight(rest[5:10], hidden)
-    return moe.fused_experts(call, hidden, *topk_softmax(call, router_logits, *rest[10:]), w13, w2)
+    return fused_experts(call, hidden, *topk_softmax(call, router_logits, *rest[10:12]), *rest[:10], *rest[12:])
