@@ -27,7 +27,9 @@ from ex_kernels.quant.ops import (
     linear_quantized,
 )
 from ex_kernels.rotary import multimodal_rotary_embedding, rotary_embedding
+from ex_kernels.rotary_cache import rotary_and_cache
 from ex_kernels.routing import moe_align_block_size, moe_gen_idx, moe_topk_softmax, topk_softmax
+from ex_kernels.sampling import sample
 
 __version__ = "0.1.0"
 
@@ -76,7 +78,9 @@ __all__ = [
     "reshape_and_cache",
     "residual_norm",
     "rms_norm",
+    "rotary_and_cache",
     "rotary_embedding",
+    "sample",
     "silu_and_mul",
     "topk_softmax",
     "write_cache",

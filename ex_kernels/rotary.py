@@ -22,6 +22,13 @@ def _check_heads(call: Call, name: str, tensor: Tensor, positions: Tensor, head_
     call.limit(name, math.prod(heads), "columns", MAX_TOKEN_COLUMNS)
 
 
+def check_cos_sin_cache(call: Call, cache: Tensor, head_size: int) -> None:
+    call.dtype("cos_sin_cache", cache, *FLOATS)
+    _, width = call.shape("cos_sin_cache", cache, "positions", "width")
+    if isinstance(width, int) and (width % 2 or width > head_size):
+        call.refuse("cos_sin_cache", f"width {width}", f"an even width up to {head_size}")
+
+
 def _check_operands(
     call: Call, positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cache: Tensor
 ) -> None:
@@ -33,10 +40,7 @@ def _check_operands(
     if key is not None:
         call.dtype("key", key, query.dtype)
         _check_heads(call, "key", key, positions, head_size)
-    call.dtype("cos_sin_cache", cache, *FLOATS)
-    _, width = call.shape("cos_sin_cache", cache, "positions", "width")
-    if isinstance(width, int) and (width % 2 or width > head_size):
-        call.refuse("cos_sin_cache", f"width {width}", f"an even width up to {head_size}")
+    check_cos_sin_cache(call, cache, head_size)
 
 
 def _check(
