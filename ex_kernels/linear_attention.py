@@ -62,6 +62,8 @@ def _check_gated_delta_rule(
     max_seqlen: int,
     scale: float,
     normalize_qk: bool,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
 ) -> None:
     _check_heads(call, out, query, key, value)
     tokens, heads, value_size = value.shape
@@ -74,6 +76,13 @@ def _check_gated_delta_rule(
     if isinstance(max_seqlen, int) and max_seqlen < 0:
         call.refuse("max_seqlen", f"value {max_seqlen}", "0 or more")
     call.float32("scale", scale)
+    if a_log is None and dt_bias is None:
+        return
+    for name, constants in (("a_log", a_log), ("dt_bias", dt_bias)):
+        if constants is None:
+            call.refuse(name, "value None", "a tensor, since a_log and dt_bias go together")
+        call.shape(name, constants, heads)
+        call.dtype(name, constants, *ANY_FLOATS)
 
 
 def _check_causal_conv1d(
@@ -110,7 +119,7 @@ def _check_causal_conv1d(
 _gated_delta_rule = define(
     "gated_delta_rule(Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor beta, "
     "Tensor(b!) state, Tensor state_ids, Tensor cu_seqlens, SymInt max_seqlen, float scale, *, "
-    "bool normalize_qk=True) -> ()",
+    "bool normalize_qk=True, Tensor? a_log=None, Tensor? dt_bias=None) -> ()",
     _check_gated_delta_rule,
     torch_tier.gated_delta_rule,
 )
@@ -136,6 +145,8 @@ def gated_delta_rule(
     scale: float,
     *,
     normalize_qk: bool = True,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
 ) -> None:
     """For each token in turn: `S *= exp(log_decay)`, `S += outer(k, beta * (v - k @ S))`, `out = scale * q @ S`.
 
@@ -154,9 +165,14 @@ def gated_delta_rule(
         max_seqlen: An upper bound on the sequences' lengths. Up to 16, the call is one kernel and needs no scratch.
         scale: Multiplies the output; models use `K ** -0.5`.
         normalize_qk: First multiply each q and k by `rsqrt(sum of squares + 1e-6)`.
+        a_log: `[Hv]`, in any float dtype. With it, `log_decay` and `beta` are a layer's projections a and b, and the
+            gates are `-exp(a_log) * softplus(a + dt_bias)` and `sigmoid(b)`, in float32.
+        dt_bias: `[Hv]`, in any float dtype; given if and only if `a_log` is.
     """
     gates, batch = (log_decay, beta), (state_ids, cu_seqlens, max_seqlen)
-    _gated_delta_rule(out, query, key, value, *gates, state, *batch, scale, normalize_qk=normalize_qk)
+    _gated_delta_rule(
+        out, query, key, value, *gates, state, *batch, scale, normalize_qk=normalize_qk, a_log=a_log, dt_bias=dt_bias
+    )
 
 
 def causal_conv1d(

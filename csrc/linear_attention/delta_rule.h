@@ -19,10 +19,13 @@ struct Gates {
   int64_t token_stride = 0;
 };
 
+// With the last two, which all tokens share, the first two are the projections a and b that gates.cuh activates.
+enum GateInput { kLogDecay, kBeta, kALog, kDtBias, kGateInputs };
+
 struct DeltaRuleParams {
   HeadsView query, key, value, out;  // the outer index is the token
   HeadsView state;                   // slot, value head, row of K
-  Gates log_decay, beta;
+  Gates gates[kGateInputs];
   Sequences batch;
   DType dtype = DType::kOther;
   int key_heads = 0;
@@ -31,12 +34,18 @@ struct DeltaRuleParams {
   int value_size = 0;
   float scale = 1;
   bool normalize = true;
+
+  EX_HOST_DEVICE bool has_raw_gates() const { return static_cast<bool>(gates[kALog].heads); }
 };
 
 // Serves padding, and the sequences of up to `max_tokens`.
 void launch_recurrent(const DeltaRuleParams& params, int max_tokens, const Stream& stream);
 
-// Serves the sequences of more than kMaxRecurrentTokens.
+// Activates raw gates into the scratch, and returns the call that reads them there.
+int64_t gates_scratch_bytes(const DeltaRuleParams& params);
+DeltaRuleParams with_activated_gates(const DeltaRuleParams& params, void* scratch, const Stream& stream);
+
+// Serves the sequences of more than kMaxRecurrentTokens. The gates must not be raw.
 int64_t chunked_scratch_bytes(const DeltaRuleParams& params, const Device& device);
 void launch_chunked(const DeltaRuleParams& params, void* scratch, const Stream& stream);
 

@@ -4,7 +4,7 @@
 // With S the state before a token, out = decay * (q @ S) + (q . k) * delta. So both products with S, and the norms,
 // share one reduction over the rows, and a token costs one barrier.
 #include "core/vector.cuh"
-#include "linear_attention/delta_rule.h"
+#include "linear_attention/gates.cuh"
 #include "linear_attention/sequences.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/sm90.cuh"
@@ -49,7 +49,8 @@ EX_DEVICE Products sum_over_rows(Products own, int turn) {
   __syncthreads();
   Products total{};
   const auto add = [](float x, float y) { return x + y; };
-#pragma unroll 2
+  constexpr int kUnroll = kWideLanes / kLanesAcross;  // two parts in flight; more would spill
+#pragma unroll kUnroll
   for (int warp = 0; warp < blockDim.x / kWarpSize; warp += kLanesAcross / kNarrowLanes) {
     Products part = by_warp[turn % 2][warp][threadIdx.x % kLanesAcross];
     if constexpr (kLanesAcross == kWideLanes)
@@ -57,6 +58,15 @@ EX_DEVICE Products sum_over_rows(Products own, int turn) {
     total.combine(part, add);
   }
   return total;
+}
+
+// By a whole warp. Each input has a lane that loads it: in turn, each load would wait for the last.
+EX_DEVICE TokenGates gates_of(const DeltaRuleParams& p, int token, int head) {
+  const unsigned last = p.has_raw_gates() ? kDtBias : kBeta;
+  const float own = load_gate(p.gates[ptx::fresh_thread_index() & last], token, head);
+  const auto input = [&](GateInput which) { return __shfl_sync(kAllLanes, own, which); };
+  if (!p.has_raw_gates()) return {input(kLogDecay), input(kBeta)};
+  return activate_gates(input(kLogDecay), input(kBeta), input(kALog), input(kDtBias));
 }
 
 // The id may still be unwritten. That costs at most a useless prefetch, and it is read again after the wait.
@@ -117,8 +127,11 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
       key.load(p.key.head<T>(t, key_head, 0) + row);
     }
     if (has_columns) value.load(p.value.head<T>(t, head, 0) + column);
-    const float log_decay = load_float(p.log_decay.heads, t * p.log_decay.token_stride, head);
-    const float beta = load_float(p.beta.heads, t * p.beta.token_stride, head);
+    __shared__ TokenGates shared_gates[2];  // not in registers, which the reduction needs
+    if (ptx::fresh_thread_index() < kWarpSize) {
+      const TokenGates gates = gates_of(p, t, head);
+      if (ptx::fresh_thread_index() == 0) shared_gates[t % 2] = gates;
+    }
 
     Products own{};
 #pragma unroll
@@ -133,13 +146,14 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
       }
     }
     const Products sum = sum_over_rows<kLanesAcross>(own, t);
-    const float decay = expf(log_decay);
+    const TokenGates gates = shared_gates[t % 2];
+    const float decay = expf(gates.log_decay);
     const float key_scale = p.normalize ? rsqrtf(sum.key_key + kNormEpsilon) : 1.0f;
     const float query_scale = p.normalize ? rsqrtf(sum.query_query + kNormEpsilon) : 1.0f;
     float delta[kColumns];  // with the key's scale in it
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
-      delta[c] = key_scale * beta * (value[c] - decay * key_scale * sum.key_state[c]);
+      delta[c] = key_scale * gates.beta * (value[c] - decay * key_scale * sum.key_state[c]);
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) state[r].fill([&](int c) { return decay * state[r][c] + key[r] * delta[c]; });

@@ -76,7 +76,12 @@ def gated_delta_rule(
     max_seqlen: int,
     scale: float,
     normalize_qk: bool,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
 ) -> None:
+    if a_log is not None and dt_bias is not None:
+        log_decay = -a_log.float().exp() * torch.nn.functional.softplus(log_decay.float() + dt_bias.float())
+        beta = beta.float().sigmoid()
     inputs, group = (query, key, value, log_decay[..., None], beta[..., None]), value.shape[1] // key.shape[1]
     for all_rows, slots in _batches(call, out, state, state_ids, cu_seqlens, max_seqlen):
         running = state[slots].contiguous()

@@ -17,6 +17,7 @@ from ex_kernels.transformers._version import lacks
 
 try:
     from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
+    from transformers.cache_utils import LinearAttentionLayer
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
@@ -42,6 +43,7 @@ __all__ = [
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
     "ExpertsInterface",
+    "LinearAttentionLayer",
     "causal_mask_function",
     "convert_file_size_to_int",
     "eager_mask",

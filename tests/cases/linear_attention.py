@@ -35,6 +35,13 @@ def _delta_rule(lengths):
     return arguments
 
 
+def _raw_gates(make, size):
+    arguments = _delta_rule((20, 1, 0, 3))(make, size)
+    a, b = (make.normal(*arguments["beta"].shape) for _ in "ab")
+    constants = {"a_log": make.normal(4, dtype=torch.float32) - 2, "dt_bias": make.normal(4)}
+    return arguments | {"log_decay": a, "beta": b} | constants
+
+
 def _conv(make, size):
     tokens, batch = _batch(make, size, (1, 2, 40, 5))
     return batch | {
@@ -48,8 +55,9 @@ def _conv(make, size):
 
 DECODE = Case("gated_delta_rule", _delta_rule((1,)), "decode", size=6, matrix=True)
 MIXED = Case("gated_delta_rule", _delta_rule((70, 1, 0, 20, 3, 33)), "mixed", size=6, matrix=True, rounds_state=True)
+RAW = Case("gated_delta_rule", _raw_gates, "raw_gates", size=4, matrix=True, rounds_state=True)
 CONV = Case("causal_conv1d", _conv, size=6)
-CASES = [DECODE, MIXED, CONV]
+CASES = [DECODE, MIXED, RAW, CONV]
 
 
 def _entries(values):
@@ -64,6 +72,7 @@ T = torch.Tensor
 FLOAT_NAMES = "float16, bfloat16 or float32"
 HEAD_SIZES = "a multiple of 16 up to 256"
 ONCE = "each slot at most once"
+TOGETHER = "a tensor, since a_log and dt_bias go together"
 
 BAD_CALLS = [
     BadCall(DECODE, {"query": lambda t: t.flatten(1)}, "query has shape [6, 64], but needs shape [T, Hk, K]"),
@@ -88,6 +97,10 @@ BAD_CALLS = [
     BadCall(DECODE, {"cu_seqlens": lambda t: t[1:]}, "cu_seqlens has shape [6], but needs shape [7]"),
     BadCall(DECODE, {"max_seqlen": -1}, "max_seqlen has value -1, but needs 0 or more"),
     BadCall(DECODE, {"scale": math.inf}, "scale has value inf, but needs a finite value"),
+    BadCall(RAW, {"a_log": None}, f"a_log has value None, but needs {TOGETHER}"),
+    BadCall(RAW, {"dt_bias": None}, f"dt_bias has value None, but needs {TOGETHER}"),
+    BadCall(RAW, {"a_log": lambda t: t[1:]}, "a_log has shape [3], but needs shape [4]"),
+    BadCall(RAW, {"dt_bias": T.int}, "dt_bias has dtype int32, but needs float16, bfloat16, float32 or float64"),
     BadCall(DECODE, {"state_ids": _entries({1: 9})}, "state_ids has value 9, but needs less than 9", True),
     BadCall(DECODE, {"state_ids": _entries({0: 0, 4: 0})}, f"state_ids has value 0 twice, but needs {ONCE}", True),
     BadCall(DECODE, {"cu_seqlens": _entries({1: 2})}, "cu_seqlens has length 2, but needs 0 to 1", True),

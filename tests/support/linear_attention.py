@@ -44,6 +44,9 @@ def run_delta_rule(arguments):
 def recurrence(arguments):
     """The same from the definition, on the CPU."""
     q, k, v, log_decay, beta = (arguments[name].cpu().double() for name in TOKEN_INPUTS)
+    if "a_log" in arguments:
+        a_log, dt_bias = (arguments[name].cpu().double() for name in ("a_log", "dt_bias"))
+        log_decay, beta = -a_log.exp() * torch.nn.functional.softplus(log_decay + dt_bias), beta.sigmoid()
     if arguments.get("normalize_qk", True):
         q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (q, k))
     q, k = (t.repeat_interleave(v.shape[1] // t.shape[1], 1)[:, :, None] for t in (q, k))

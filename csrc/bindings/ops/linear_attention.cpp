@@ -78,22 +78,35 @@ Gates checked_gates(const Call& call, const char* name, const Tensor& gates, con
   return {gates.floats(), gates.stride(0)};
 }
 
+Gates checked_head_constants(const Call& call, const char* name, const std::optional<Tensor>& constants,
+                             const Tensor& value) {
+  if (!constants) call.refuse(name, "value None", "a tensor, since a_log and dt_bias go together");
+  call.check_shape(name, *constants, {value.size(1)});
+  call.check_any_float(name, *constants);
+  return {constants->floats(), 0};
+}
+
 HeadsView heads_of(const Tensor& tensor) {
   return {tensor.data(), tensor.stride(0), tensor.stride(1), tensor.dim() == 4 ? tensor.stride(2) : 0};
 }
 
 void gated_delta_rule(const Call& call, const Tensor& out, const Tensor& query, const Tensor& key, const Tensor& value,
                       const Tensor& log_decay, const Tensor& beta, const Tensor& state, const Tensor& state_ids,
-                      const Tensor& cu_seqlens, int64_t max_seqlen, double scale, bool normalize_qk) {
+                      const Tensor& cu_seqlens, int64_t max_seqlen, double scale, bool normalize_qk,
+                      const std::optional<Tensor>& a_log, const std::optional<Tensor>& dt_bias) {
   DeltaRuleParams params;
   check_heads(call, out, query, key, value);
-  params.log_decay = checked_gates(call, "log_decay", log_decay, value);
-  params.beta = checked_gates(call, "beta", beta, value);
+  params.gates[kLogDecay] = checked_gates(call, "log_decay", log_decay, value);
+  params.gates[kBeta] = checked_gates(call, "beta", beta, value);
   call.check_shape("state", state, {"slots", value.size(1), query.size(2), value.size(2)});
   call.check_dtype("state", state, {DType::kFloat32});
   params.batch = checked_batch(call, state, state_ids, cu_seqlens, query.size(0));
   if (max_seqlen < 0) call.refuse("max_seqlen", "value " + std::to_string(max_seqlen), "0 or more");
   call.check_float32("scale", scale);
+  if (a_log || dt_bias) {
+    params.gates[kALog] = checked_head_constants(call, "a_log", a_log, value);
+    params.gates[kDtBias] = checked_head_constants(call, "dt_bias", dt_bias, value);
+  }
   const int64_t longest = std::min(max_seqlen, query.size(0));
   check_batch_values(call, params.batch, state_ids, cu_seqlens, longest);
   if (params.batch.tokens == 0 || params.batch.count == 0) return;
@@ -118,9 +131,11 @@ void gated_delta_rule(const Call& call, const Tensor& out, const Tensor& query, 
     launch_recurrent(params, INT_MAX, call.stream);
   } else {
     // Before any launch, so that no state has changed if it does not fit.
-    const Tensor scratch = call.scratch(chunked_scratch_bytes(params, call.stream.device));
+    const int64_t gates_offset = round_up(chunked_scratch_bytes(params, call.stream.device), 16);
+    const Tensor scratch = call.scratch(gates_offset + gates_scratch_bytes(params));
     launch_recurrent(params, kMaxRecurrentTokens, call.stream);
-    launch_chunked(params, scratch.data(), call.stream);
+    void* const gates = static_cast<char*>(scratch.data()) + gates_offset;
+    launch_chunked(with_activated_gates(params, gates, call.stream), scratch.data(), call.stream);
   }
   if (!out.has_aligned_rows()) out.copy_from(result);
   if (!state.has_aligned_rows()) state.copy_from(pool);

@@ -8,6 +8,7 @@
 
 #include "core/vector.cuh"
 #include "linear_attention/chunked/layout.cuh"
+#include "linear_attention/gates.cuh"
 
 namespace ex::linear_attention {
 
@@ -142,8 +143,8 @@ class Preparer {
     for (int i = 0; i < kGatesPerLane; ++i) {
       const int row = lane_index() * kGatesPerLane + i;
       const int64_t token = begin_ + row;
-      log_decay_[i] = row < count_ ? load_float(p_.log_decay.heads, token * p_.log_decay.token_stride, head) : 0.0f;
-      beta_[i] = row < count_ ? load_float(p_.beta.heads, token * p_.beta.token_stride, head) : 0.0f;
+      log_decay_[i] = row < count_ ? load_gate(p_.gates[kLogDecay], token, head) : 0.0f;
+      beta_[i] = row < count_ ? load_gate(p_.gates[kBeta], token, head) : 0.0f;
     }
   }
 

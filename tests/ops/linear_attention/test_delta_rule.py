@@ -36,6 +36,26 @@ def test_a_mixed_batch(device, matrix_dtype, sizes):
     check(delta_arguments(Maker(device, matrix_dtype), lengths, sizes=sizes, ids=ids))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("lengths", [[1] * 5, [1, 70, 0, 3, 17]], ids=["decode", "mixed"])
+@pytest.mark.parametrize("constants", [torch.float16, torch.float32], ids=str)
+def test_raw_gates(make, lengths, constants):
+    arguments = delta_arguments(make, lengths, heads=(2, 4), sizes=(32, 48))
+    a, b = make.normal(sum(lengths), 8, scale=2).chunk(2, 1)
+    a_log, dt_bias = torch.tensor([[-6.0, -2.0, 2.5, 0.0], [25.0, 0.0, -8.0, -3.0]]).to(make.device, constants)
+    check(arguments | {"log_decay": a, "beta": b, "a_log": a_log, "dt_bias": dt_bias})
+
+
+def test_a_slow_decay_from_raw_gates_keeps_its_precision(make):
+    """With beta 0 the state only decays, so it shows the gate. Each head's rate undoes its softplus."""
+    arguments = delta_arguments(make, [1], heads=(1, 64), sizes=(16, 16))
+    dt_bias = torch.linspace(-18, 30, 64, dtype=torch.float64, device=make.device).float()
+    a_log = -torch.nn.functional.softplus(dt_bias.double()).log().float()
+    gates = {"log_decay": make.full(0, 1, 64), "beta": make.full(-math.inf, 1, 64), "a_log": a_log, "dt_bias": dt_bias}
+    _, state = run_delta_rule(arguments | gates)
+    torch.testing.assert_close(state[1], arguments["state"][1] / math.e, rtol=3e-5, atol=0)
+
+
 def test_lengths_around_the_kernels_limits(make):
     check(delta_arguments(make, [2, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 127, 128, 129, 257], sizes=(64, 32)))
 
