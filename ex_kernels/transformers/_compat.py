@@ -17,9 +17,10 @@ from ex_kernels.transformers._version import lacks
 
 try:
     from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
-    from transformers.cache_utils import LinearAttentionLayer
+    from transformers.cache_utils import DynamicSlidingWindowLayer, LinearAttentionLayer
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+    from transformers.generation import GenerateDecoderOnlyOutput
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import (
@@ -42,6 +43,7 @@ except ImportError as error:
 __all__ = [
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
+    "DynamicSlidingWindowLayer",
     "ExpertsInterface",
     "LinearAttentionLayer",
     "causal_mask_function",
@@ -140,3 +142,35 @@ def unsplittable_classes(model: Any) -> list[str]:
 def unmoved_arguments(model: Any) -> Any:
     """The arguments, such as the cache, that do not follow a call to its module's device."""
     return model._skip_keys_device_placement
+
+
+def wrap_decoding_methods(wrap: Callable[[Callable[..., Any], str | None], Callable[..., Any]]) -> None:
+    """`generate` looks them up on the class. `wrap` is told what each does, unless it takes one token at a time."""
+    searches = {"_sample": None, "_beam_search": "a beam search", "_assisted_decoding": "assisted decoding"}
+    for name, search in searches.items():
+        if method := getattr(transformers.GenerationMixin, name, None):
+            setattr(transformers.GenerationMixin, name, wrap(method, search))
+
+
+def generation_defaults() -> dict[str, Any]:
+    return transformers.GenerationConfig._get_default_generation_params()
+
+
+def pad_token(generation_config: Any) -> int | None:
+    """As `generate` resolved it: the first stop token, if none is set."""
+    token = generation_config._pad_token_tensor
+    return int(token) if token is not None and token.numel() == 1 else None
+
+
+def dropped_mask_length(generation_config: Any) -> int | None:
+    """Later releases drop a mask of ones before they decode, and keep its length."""
+    return getattr(generation_config, "_mask_length", None)
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def generation_output(sequences: Any, scores: Any, logits: Any, cache: Any) -> Any:
+    name = next(name for name in CACHE_ARGUMENTS if name in GenerateDecoderOnlyOutput.__dataclass_fields__)
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{name: cache})
