@@ -54,14 +54,16 @@ def _check(
     call.shape("positions", positions, tokens)
     if cos_sin_cache is not None:
         check_cos_sin_cache(call, cos_sin_cache, head_size)
+        call.limit("cos_sin_cache", cos_sin_cache.shape[0], "rows")
     check_norm_weight(call, "query_weight", query_weight, head_size, eps)
     check_norm_weight(call, "key_weight", key_weight, head_size, eps)
     call.float32("weight_offset", weight_offset)
     if key_cache is not None and value_cache is not None and slot_mapping is not None:
         call.dtype("key_cache", key_cache, key.dtype, torch.float8_e4m3fn)
-        call.shape("key_cache", key_cache, "blocks", heads, "block_size", head_size)
+        blocks, _, block_size, _ = call.shape("key_cache", key_cache, "blocks", heads, "block_size", head_size)
+        call.limit("key_cache", blocks * block_size, "slots")
         call.dtype("value_cache", value_cache, key_cache.dtype)
-        call.shape("value_cache", value_cache, *key_cache.shape[:3], value.shape[2])
+        call.shape("value_cache", value_cache, blocks, heads, block_size, value.shape[2])
         call.dtype("slot_mapping", slot_mapping, *INDICES)
         call.shape("slot_mapping", slot_mapping, tokens)
     elif key_cache is not None or value_cache is not None or slot_mapping is not None:

@@ -1,26 +1,11 @@
 // Copies each token's keys and values to its slot in a paged cache.
-#include "core/vector.cuh"
-#include "formats/cache.cuh"
+#include "kv_cache/store.cuh"
 #include "kv_cache/write.h"
 #include "ptx/arch.cuh"
 #include "runtime/token_grid.cuh"
 
 namespace ex {
 namespace {
-
-template <typename T, int kSize>
-EX_DEVICE void store_piece(const Vector<T, kSize>& piece, float, T* target) {
-  piece.store(target);
-}
-
-template <typename T, int kSize>
-EX_DEVICE void store_piece(const Vector<T, kSize>& piece, float scale, uint8_t* target) {
-  using Codes = std::conditional_t<kSize == 8, uint64_t, std::conditional_t<kSize == 4, uint32_t, uint8_t>>;
-  Codes codes = 0;
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) codes |= static_cast<Codes>(E4m3Cache::narrow(piece[i] / scale)) << 8 * i;
-  *reinterpret_cast<Codes*>(target) = codes;
-}
 
 // A thread moves kSize elements of a key and of its value: 16 bytes where the layout allows it, and else one.
 template <typename T, typename Stored, int kSize>

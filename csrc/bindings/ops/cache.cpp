@@ -1,5 +1,6 @@
 // reshape_and_cache and write_cache.
 #include "bindings/ops/cache_checks.h"
+#include "bindings/ops/cache_values.h"
 #include "bindings/torch/register.h"
 #include "kv_cache/write.h"
 
@@ -38,12 +39,7 @@ CacheWriteParams plan(const Call& call, const char* rows_name, const Tensor& row
 }
 
 void write(const Call& call, const CacheWriteParams& params, const Tensor& slot_mapping) {
-  if (call.checks_values()) {
-    for (const int64_t slot : call.read_values(slot_mapping)) {
-      if (slot < params.capacity) continue;
-      call.refuse("slot_mapping", "value " + std::to_string(slot), "less than " + std::to_string(params.capacity));
-    }
-  }
+  check_slot_values(call, slot_mapping, params.capacity);
   if (params.capacity && params.heads && params.key.head_size) launch_cache_write(params, call.stream);
 }
 

@@ -1,6 +1,7 @@
 // rotary_embedding and multimodal_rotary_embedding.
 #include "rotary/rotary.h"
 
+#include "bindings/ops/rotary_checks.h"
 #include "bindings/torch/register.h"
 
 namespace ex {
@@ -45,12 +46,7 @@ RotaryParams checked_params(const Call& call, const Tensor& positions, const Ten
     call.check_dtype("key", *key, {query.dtype()});
     params.key_heads = count_heads(call, "key", *key, positions, head_size);
   }
-  call.check_float("cos_sin_cache", cos_sin_cache);
-  call.check_shape("cos_sin_cache", cos_sin_cache, {"positions", "width"});
-  const int64_t width = cos_sin_cache.size(1);
-  if (width % 2 != 0 || width > head_size) {
-    call.refuse("cos_sin_cache", "width " + std::to_string(width), "an even width up to " + std::to_string(head_size));
-  }
+  check_cos_sin_cache(call, cos_sin_cache, head_size);
   if (positions.numel() == 0 || cos_sin_cache.numel() == 0 || (params.query_heads | params.key_heads) == 0)
     return params;
 
@@ -64,7 +60,7 @@ RotaryParams checked_params(const Call& call, const Tensor& positions, const Ten
   params.dtype = query.dtype();
   params.tokens = positions.numel();
   params.inner_tokens = positions.size(-1);
-  params.pairs = width / 2;
+  params.pairs = cos_sin_cache.size(1) / 2;
   params.neox = is_neox;
   params.aligned = head_size * query.element_bytes() % 16 == 0 && query.has_aligned_rows() &&
                    (!key || key->has_aligned_rows()) && cos_sin_cache.has_aligned_rows();
