@@ -5,8 +5,10 @@ These change between releases without notice, so a new release that breaks the h
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Collection
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -37,6 +39,7 @@ try:
     from transformers.utils import is_tracing
     from transformers.utils.hub import convert_file_size_to_int
     from transformers.utils.logging import tqdm
+    from transformers.utils.output_capturing import _active_collector
 except ImportError as error:
     raise lacks(error) from error
 
@@ -97,6 +100,27 @@ def gating_of(experts: Any) -> str:
 def is_output_recorder(hook: object) -> bool:
     """Whether transformers put the hook there, to collect hidden states and the like. It is idle unless asked."""
     return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def is_recording() -> bool:
+    """Whether the running forward pass collects hidden states, attention weights or router logits."""
+    return bool(_active_collector.get())
+
+
+def use_torch_kernels(module: nn.Module) -> None:
+    """Has this one module call its file's own functions, whose wrappers would warn or choose a GPU library's."""
+    forward = inspect.unwrap(type(module).forward)
+    names = dict(forward.__globals__)
+
+    def bare(function: FunctionType) -> FunctionType:
+        clone = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+        clone.__kwdefaults__ = function.__kwdefaults__
+        return clone
+
+    for name, value in forward.__globals__.items():
+        if isinstance(value, FunctionType) and (inner := inspect.unwrap(value)).__globals__ is forward.__globals__:
+            names[name] = bare(inner)
+    vars(module)["forward"] = MethodType(bare(forward), module)
 
 
 def from_config(class_name: str, config: Any, dtype: torch.dtype) -> Any:

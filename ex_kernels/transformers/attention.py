@@ -12,13 +12,14 @@ from torch import Tensor
 from ex_kernels.attention import MAX_HEAD_SIZE
 from ex_kernels.transformers._compat import sdpa_attention_forward
 from ex_kernels.transformers.common import note_fallback, obstacle
-from ex_kernels.transformers.masks import MODEL_TYPES, dense_mask, is_spans, make_spans
+from ex_kernels.transformers.families import family_of
+from ex_kernels.transformers.masks import ODD_MASK, dense_mask, is_spans, make_spans
 
 _DECODE = torch.ops.ex.paged_attention.default
 _PREFILL = torch.ops.ex.flash_attn_prefill.default
 UNKNOWN_MODEL = "its model type is not one whose use of the mask is known"
 # What sdpa's entry reads and ours does not, such as a bias on the scores. A later release may name more.
-_UNREAD_OPTIONS = tuple(
+UNREAD_OPTIONS = tuple(
     name
     for name in list(inspect.signature(sdpa_attention_forward).parameters)[5:]
     if name not in ("dropout", "scaling", "is_causal", "kwargs")
@@ -38,7 +39,7 @@ def head_obstacle(key_size: int, value_size: int) -> str:
 def _call_obstacle(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> str:
     if options.get("dropout"):
         return "dropout is on"
-    for name in _UNREAD_OPTIONS:
+    for name in UNREAD_OPTIONS:
         if options.get(name) is not None:
             return f"it is given {name}"
     if options.get("output_attentions") or module.config.output_attentions:
@@ -46,7 +47,7 @@ def _call_obstacle(module: Any, query: Tensor, key: Tensor, mask: Tensor | None,
     if mask is None:
         plain = _is_causal(module, options) and query.shape[2] in (1, key.shape[2])
         return "" if plain else "the attention is not causal"
-    return "" if is_spans(mask) else "the mask is more than causal attention, left padding and a window"
+    return "" if is_spans(mask) else ODD_MASK
 
 
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:
@@ -82,7 +83,7 @@ def attention_forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Attention of `query [B, Hq, S, D]`, as `[B, S, Hq, D]`. The mask alone says which keys are seen, as in sdpa."""
-    if getattr(getattr(module, "config", None), "model_type", None) not in MODEL_TYPES:
+    if family_of(getattr(module, "config", None)) is None:
         note_fallback("attention", UNKNOWN_MODEL)
         return _eager_function(module)(module, query, key, value, attention_mask, **options)
     batch, heads, queries, head_size = query.shape

@@ -18,7 +18,9 @@ from ex_kernels._extension import Tier, device_tier
 
 NAME = "ex"  # in transformers' interfaces
 PLAIN_TENSORS = (Tensor, nn.Parameter)
-_OTHER_DTYPE = "its tensors differ in dtype (give the whole model one, with model.to)"
+OTHER_DTYPE = "its tensors differ in dtype (give the whole model one, with model.to)"
+NEEDS_GRADIENTS = "gradients are needed (run the model under torch.inference_mode())"
+NOT_PLAIN = "a tensor is not a plain one in float16, bfloat16 or float32"
 logger = logging.getLogger("ex_kernels.transformers")
 
 
@@ -32,7 +34,7 @@ def _tier(device: torch.device) -> Tier:
 
 
 @torch.compiler.assume_constant_result
-def _kernel_obstacle(device: torch.device, dtype: torch.dtype, compiling: bool) -> str:
+def kernel_obstacle(device: torch.device, dtype: torch.dtype, compiling: bool) -> str:
     tier = _tier(device)
     if tier.name == "torch":
         captured = compiling and device.type == "cuda"
@@ -49,14 +51,14 @@ def obstacle(x: Tensor, *others: Tensor | None, matrix: bool = False) -> str:
         if tensor is None:
             continue
         if wants_grad and tensor.requires_grad:
-            return "gradients are needed (run the model under torch.inference_mode())"
+            return NEEDS_GRADIENTS
         if type(tensor) not in PLAIN_TENSORS or tensor.dtype not in FLOATS:
-            return "a tensor is not a plain one in float16, bfloat16 or float32"
+            return NOT_PLAIN
         if matrix and tensor.dtype != x.dtype:
-            return "autocast is on" if torch.is_autocast_enabled(x.device.type) else _OTHER_DTYPE
+            return "autocast is on" if torch.is_autocast_enabled(x.device.type) else OTHER_DTYPE
     if not (x.is_cuda or x.is_cpu):
         return "the device is neither a CUDA GPU nor the CPU"
-    return _kernel_obstacle(x.device, x.dtype, is_compiling()) if matrix else ""
+    return kernel_obstacle(x.device, x.dtype, is_compiling()) if matrix else ""
 
 
 @functools.cache
@@ -70,6 +72,16 @@ def note_fallback(part: str, reason: str) -> None:
     note(f"ex_kernels runs the model's own {part}, because {reason}.")
 
 
+def child(module: nn.Module, *names: str) -> Any:
+    """The first of these parts that the module has, or None."""
+    return next((part for name in names if (part := module._modules.get(name)) is not None), None)
+
+
+def forward_slot(module: nn.Module) -> str:
+    """Where a replaced `forward` goes: accelerate's hook takes that name, and calls what it finds under another."""
+    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
+
+
 def forward_function(module: nn.Module, slot: str = "forward") -> object:
     """The function that is called with the module first: its class's, one of ours, or a wrapper's."""
     forward = getattr(module, slot)
@@ -78,7 +90,7 @@ def forward_function(module: nn.Module, slot: str = "forward") -> object:
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any], plan: object) -> None:
     """Give this one module `forward`, which finds `plan` in `module._ex_plan`. Its class and parameters stay."""
-    slot = "_old_forward" if "_old_forward" in vars(module) else "forward"  # accelerate's hook calls the former
+    slot = forward_slot(module)
     if forward_function(module, slot) not in (type(module).forward, forward):
         raise Unsupported("its forward is wrapped, as by a parallel plan")
     # A bound method would be pickled by its name, and come back as the class's.

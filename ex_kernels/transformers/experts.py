@@ -16,6 +16,7 @@ from ex_kernels.transformers.common import Unsupported, agree, noise, note_fallb
 from ex_kernels.transformers.expert_storage import lay_out_rows
 
 _FUSED_EXPERTS = torch.ops.ex.fused_experts.default
+_FUSED_MOE_FORWARD = torch.ops.ex.fused_moe_forward.default
 _DECODE_TOKENS = 256  # up to here, a compiled call is taken for a decode step
 
 
@@ -120,6 +121,29 @@ def _run(experts: ExpertWeights, hidden: Tensor, ids: Tensor, weights: Tensor) -
         hidden, weights, ids, experts.w13, experts.w2, activation=experts.activation, w13_bias=experts.w13_bias,
         w2_bias=experts.w2_bias, interleaved=experts.interleaved, alpha=experts.alpha, limit=experts.limit,
         up_offset=experts.up_offset,
+    )  # fmt: skip
+
+
+def _in_rows(module: Any) -> ExpertWeights:
+    experts = check_experts(module)
+    if module.is_transposed and not experts.w13.stride(2) == experts.w2.stride(2) == 1:
+        lay_out_rows(module)
+        return check_experts(module)
+    return experts
+
+
+def run_experts(module: nn.Module, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """`fused_experts`, for a module and a call that are known to suit it."""
+    return _run(_in_rows(module), hidden, ids, weights)
+
+
+def run_routed_experts(module: nn.Module, hidden: Tensor, logits: Tensor, topk: int, renormalize: bool) -> Tensor:
+    """`run_experts`, with softmax routing in the same launch."""
+    experts = _in_rows(module)
+    return _FUSED_MOE_FORWARD(
+        hidden, logits, experts.w13, experts.w2, topk, experts.w13.shape[0], renormalize,
+        activation=experts.activation, w13_bias=experts.w13_bias, w2_bias=experts.w2_bias,
+        interleaved=experts.interleaved, alpha=experts.alpha, limit=experts.limit, up_offset=experts.up_offset,
     )  # fmt: skip
 
 

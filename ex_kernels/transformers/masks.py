@@ -15,15 +15,9 @@ import torch
 from torch import Tensor
 
 from ex_kernels.transformers import _compat
+from ex_kernels.transformers.families import family_of
 
-# Their code hands the mask to the attention function without looking at it.
-MODEL_TYPES = frozenset(
-    {
-        "deepseek_v3", "gemma", "gemma2", "glm4_moe", "gpt_oss", "granite", "granitemoe", "granitemoeshared", "llama",
-        "mistral", "mixtral", "olmoe", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5_moe_text", "qwen3_moe",
-        "qwen3_next",
-    }
-)  # fmt: skip
+ODD_MASK = "the mask is more than causal attention, left padding and a window"
 _SLIDING: Any = _compat.sliding_window_causal_mask_function(1)
 _HOST_MASK = 2**14  # elements; up to here, one copy to the host costs less than counting on the GPU
 
@@ -90,7 +84,7 @@ def create_mask(
 ) -> Tensor | None:
     """Spans where they are exact, None for plain causal attention over whole sequences, and else a full mask."""
     arguments: Any = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
-    if getattr(options.get("config"), "model_type", None) not in MODEL_TYPES:
+    if family_of(options.get("config")) is None:
         return _compat.eager_mask(*arguments, **options)
     # transformers allows the skip only for a mask function to which nothing was added.
     unchanged = options.get("allow_is_causal_skip", False)

@@ -30,6 +30,12 @@ def _normalize(x: Tensor, weight: Tensor, eps: float, adds_one: bool) -> Tensor:
     return out
 
 
+def normalize(module: Any, x: Tensor) -> Tensor:
+    """What a replaced norm computes, in the dtype of `x`."""
+    plan = module._ex_plan
+    return _normalize(x, module.weight, getattr(module, plan.eps_name), plan.adds_one)
+
+
 def forward(self: Any, hidden_states: Tensor) -> Tensor:
     plan, weight = self._ex_plan, self.weight
     # Inductor fuses the model's own few lines with the residual sum or the rotary beside them, which saves launches.
@@ -37,16 +43,26 @@ def forward(self: Any, hidden_states: Tensor) -> Tensor:
         promotes = plan.promotes and weight.dtype != hidden_states.dtype
         reason = obstacle(hidden_states, weight) or ("its weight and input differ in dtype" if promotes else "")
         if not reason:
-            return _normalize(hidden_states, weight, getattr(self, plan.eps_name), plan.adds_one)
+            return normalize(self, hidden_states)
         note_fallback("norm", reason)
     return type(self).forward(self, hidden_states)
 
 
-def replace_norm(module: nn.Module) -> None:
+def _eps_name(module: nn.Module) -> str | None:
+    return next((name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)), None)
+
+
+def eps_of(module: nn.Module) -> float:
+    if (name := _eps_name(module)) is None:
+        raise Unsupported("a norm has no eps")
+    return getattr(module, name)
+
+
+def _try(module: nn.Module) -> _Plan:
     own = type(module).forward
     if inspect.unwrap(own).__code__.co_argcount != 2:
         raise Unsupported("it takes a second input, such as a gate")
-    eps_name = next((name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)), None)
+    eps_name = _eps_name(module)
     if eps_name is None or [(name, p.dim()) for name, p in module.named_parameters()] != [("weight", 1)]:
         raise Unsupported("it has no eps, or its parameters are not one weight vector")
     generator = torch.Generator().manual_seed(0)
@@ -60,5 +76,14 @@ def replace_norm(module: nn.Module) -> None:
         raise Unsupported(f"its code fails on a trial input ({type(error).__name__})") from error
     for adds_one in (False, True):
         if agree(_normalize(x, double.weight, eps, adds_one), theirs):
-            return replace_forward(module, forward, _Plan(eps_name, adds_one, promotes))
+            return _Plan(eps_name, adds_one, promotes)
     raise Unsupported("it is not an RMS norm times weight or 1 + weight")
+
+
+def read_norm(module: nn.Module) -> _Plan:
+    """Raises `Unsupported` unless it is an RMS norm. One that was replaced has had its trial."""
+    return vars(module).get("_ex_plan") or _try(module)
+
+
+def replace_norm(module: nn.Module) -> None:
+    replace_forward(module, forward, _try(module))

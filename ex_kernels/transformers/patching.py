@@ -11,17 +11,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ex_kernels.transformers import _compat
+from ex_kernels.transformers import _compat, generation
 from ex_kernels.transformers.attention import UNKNOWN_MODEL, head_obstacle
 from ex_kernels.transformers.common import NAME, Unsupported, logger
 from ex_kernels.transformers.expert_storage import check_convertible, convert, input_dtype, lay_out_rows
 from ex_kernels.transformers.experts import find_experts, is_experts, is_sharded, read_experts
+from ex_kernels.transformers.families import FAMILIES, UNKNOWN_FAMILY, family_of
 from ex_kernels.transformers.guards import guard, refuse_to_save
 from ex_kernels.transformers.layers.experts import PackedExperts
-from ex_kernels.transformers.masks import MODEL_TYPES
+from ex_kernels.transformers.layers.forward import forward_of
+from ex_kernels.transformers.layers.installing import new_stack, release_layers, replace_layer, text_models
 from ex_kernels.transformers.norms import is_norm, replace_norm
 from ex_kernels.transformers.quantizing import quantize_experts, quantize_layers
-from ex_kernels.transformers.replay import StepChooser
 from ex_kernels.transformers.rotary import replace_rotary
 from ex_kernels.transformers.routers import is_router, replace_router
 
@@ -33,10 +34,10 @@ class _Report:
     """Counts modules by part, class and the reason why they were left, if they were."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[str, str, str]] = Counter()
+        self.outcomes: list[tuple[str, nn.Module, str]] = []
 
     def add(self, part: str, module: nn.Module, reason: str = "") -> None:
-        self.counts[part, type(module).__name__, reason] += 1
+        self.outcomes.append((part, module, reason))
 
     def attempt(self, part: str, module: nn.Module, replace: Callable[[Any], object]) -> bool:
         try:
@@ -48,17 +49,21 @@ class _Report:
         return True
 
     def log(self) -> None:
-        for (part, kind, reason), count in self.counts.items():
+        """The parts of a layer that is ours run only if it falls back, so they are not listed."""
+        layers = [module for part, module, reason in self.outcomes if part == "forward" and not reason]
+        inside = {module for layer in layers for module in layer.modules()} - set(layers)
+        counts = Counter((part, type(m).__name__, reason) for part, m, reason in self.outcomes if m not in inside)
+        for (part, kind, reason), count in counts.items():
             if reason:
                 logger.warning("ex_kernels left the %s of %d %s, because %s.", part, count, kind, reason)
             else:
                 logger.info("ex_kernels replaced the %s of %d %s.", part, count, kind)
-        if all(reason for _, _, reason in self.counts):
+        if all(reason for _, _, reason in counts):
             logger.warning("ex_kernels found nothing to replace in this model.")
 
 
 def _check_attention(module: Any) -> None:
-    if module.config.model_type not in MODEL_TYPES:
+    if family_of(module.config) is None:
         raise Unsupported(UNKNOWN_MODEL)
     key_size = getattr(module, "qk_head_dim", None) or module.head_dim
     if reason := head_obstacle(key_size, getattr(module, "v_head_dim", key_size)):
@@ -72,6 +77,8 @@ def _switch_attention(modules: list[Any], report: _Report) -> None:
         elif report.attempt("attention", module, _check_attention):
             _compat.set_attention_implementation(module.config, NAME)
             report.attempt("rotary", module, replace_rotary)
+        elif (family := family_of(module.config)) and family.attention == "latent":
+            _compat.set_attention_implementation(module.config, NAME)  # for the masks that our layers take
 
 
 def _prepare_experts(module: Any, dtype: torch.dtype) -> None:
@@ -102,6 +109,28 @@ def _switch_experts(model: nn.Module, report: _Report) -> None:
         _compat.set_experts_implementation(module.config, NAME)
 
 
+def _switch_small_parts(model: nn.Module, report: _Report) -> None:
+    families = {part: FAMILIES[text.config.model_type] for text in text_models(model) for part in text.modules()}
+    for module in model.modules():
+        if is_router(module):
+            report.attempt("routing", module, partial(replace_router, family=families.get(module)))
+        elif is_norm(module) and forward_of(module):
+            report.add("norm", module)
+        elif is_norm(module):
+            report.attempt("norm", module, replace_norm)
+        elif type(module).__name__.endswith("DeltaNet"):
+            report.add("attention", module, "it is linear attention")
+        elif type(module).__name__.endswith("DecoderLayer") and module not in families:
+            report.add("forward", module, UNKNOWN_FAMILY)
+
+
+def _switch_layers(model: nn.Module, report: _Report) -> None:
+    for text in text_models(model):
+        stack = new_stack(text)
+        for index, module in enumerate(text.layers):
+            report.attempt("forward", module, partial(replace_layer, stack=stack, index=index))
+
+
 def _note_unshared_experts(model: nn.Module) -> None:
     """From 5.25, transformers' tensor-parallel plans leave the experts out."""
     ranks = max(owner.tp_size or 1 for owner in model.modules() if isinstance(owner, PreTrainedModel))
@@ -112,17 +141,12 @@ def _note_unshared_experts(model: nn.Module) -> None:
         )  # fmt: skip
 
 
-def _switch_steps(model: nn.Module) -> None:
-    for owner in model.modules():
-        if isinstance(owner, PreTrainedModel) and owner.can_generate():
-            vars(owner)["get_compiled_call"] = StepChooser(owner)
-
-
 def patch(model: Model, *, int4: bool = False, group_size: int = 128, quantize: str | None = None) -> Model:
-    """Switch a loaded model's experts, attention, norms, routers and rotary to our ops, in place, and return it.
+    """Switch a loaded model's decoder layers to our ops, in place, and return it.
 
-    What our ops cannot compute exactly stays with the model's own code, as does any call that needs gradients. The
-    logger `ex_kernels.transformers` says what was replaced (INFO) and what was left, with the reason (WARNING).
+    A layer or a call that ours cannot compute exactly, such as one that needs gradients, runs the model's own layer,
+    with those of its experts, attention, norms, router and rotary replaced that can be. The logger
+    `ex_kernels.transformers` says what was replaced (INFO) and what was left, with the reason (WARNING).
 
     Args:
         model: A transformers model, or a module that holds one, on any device.
@@ -135,6 +159,7 @@ def patch(model: Model, *, int4: bool = False, group_size: int = 128, quantize: 
     if int4 and quantize is not None:
         raise ValueError("patch: int4=True rounds the experts alone, and quantize the linear layers too; pass one")
     report = _Report()
+    release_layers(model)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         if int4:
             quantize_experts(model, group_size)
@@ -143,14 +168,9 @@ def patch(model: Model, *, int4: bool = False, group_size: int = 128, quantize: 
         guard(model)
         _switch_experts(model, report)
         _switch_attention([m for m in model.modules() if type(m).__name__.endswith("Attention")], report)
-        for module in model.modules():
-            if is_router(module):
-                report.attempt("routing", module, replace_router)
-            elif is_norm(module):
-                report.attempt("norm", module, replace_norm)
-            elif type(module).__name__.endswith("DeltaNet"):
-                report.add("attention", module, "it is linear attention")
-    _switch_steps(model)
+        _switch_small_parts(model, report)
+        _switch_layers(model, report)
+    generation.install(model)
     report.log()
     _note_unshared_experts(model)
     return model

@@ -9,41 +9,33 @@ from torch import Tensor, nn
 
 from ex_kernels.routing import MAX_EXPERTS, MAX_TOPK
 from ex_kernels.transformers.common import Unsupported, agree, noise, note_fallback, obstacle, replace_forward, stand_in
+from ex_kernels.transformers.families import Family
 
 _TOPK_SOFTMAX_OUT = torch.ops.ex.topk_softmax.out
 _GROUPED_TOPK = torch.ops.ex.grouped_topk.default
 
 
 class _Plan(NamedTuple):
+    """The trial finds the last two."""
+
     grouped: bool = False
-    ids_first: bool = False  # returns (ids, weights, logits), not (logits, weights, ids); the trial finds out which
+    ids_first: bool = False  # returns (ids, weights, logits), not (logits, weights, ids)
     wide_logits: bool = False  # returns them in float32
-
-
-_PLANS = {
-    "DeepseekV3TopkRouter": _Plan(grouped=True),
-    "Glm4MoeTopkRouter": _Plan(grouped=True),
-    "GptOssTopKRouter": _Plan(),
-    "GraniteMoeSharedTopKRouter": _Plan(wide_logits=True),
-    "GraniteMoeTopKRouter": _Plan(wide_logits=True),
-    "MixtralTopKRouter": _Plan(),
-    "OlmoeTopKRouter": _Plan(),
-    "Qwen2MoeTopKRouter": _Plan(),
-    "Qwen3MoeTopKRouter": _Plan(),
-    "Qwen3NextTopKRouter": _Plan(),
-    "Qwen3_5MoeTopKRouter": _Plan(),
-}
 
 
 def is_router(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Router")
 
 
+def renormalizes(router: Any) -> bool:
+    return bool(router.__dict__.get("norm_topk_prob", True))
+
+
 def _route(router: Any, plan: _Plan, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The ids are int64, like the model's own, so any experts code can follow. The weights stay in float32."""
     if hidden.dim() != 2:
         hidden = hidden.flatten(0, -2)
-    renormalize = bool(router.__dict__.get("norm_topk_prob", True))
+    renormalize = renormalizes(router)
     if plan.grouped:
         logits = nn.functional.linear(hidden.float(), router.weight.float())
         weights, ids = _GROUPED_TOPK(
@@ -73,9 +65,9 @@ def _by_expert(outputs: tuple[Tensor, ...], plan: _Plan) -> Tensor:
     return torch.cat([logits, torch.zeros_like(logits).scatter(1, ids, weights)])
 
 
-def replace_router(module: Any) -> None:
-    plan = _PLANS.get(type(module).__name__)
-    if plan is None:
+def replace_router(module: Any, family: Family | None) -> None:
+    plan = _Plan(grouped=hasattr(module, "num_group"))
+    if family is None or family.routing != ("sigmoid" if plan.grouped else "softmax") or not hasattr(module, "top_k"):
         raise Unsupported("it is not a known router")
     if module.top_k > MAX_TOPK or module.weight.shape[0] > MAX_EXPERTS:
         raise Unsupported(f"it has more than {MAX_EXPERTS} experts or chooses more than {MAX_TOPK}")
@@ -87,6 +79,9 @@ def replace_router(module: Any) -> None:
         outputs = type(module).forward(double, hidden)
         plan = plan._replace(ids_first=not outputs[0].is_floating_point())
         ours, theirs = _by_expert(_route(double, plan, hidden), plan), _by_expert(outputs, plan)
+        double._parameters.update({name: t.bfloat16() for name, t in double._parameters.items() if t is not None})
+        logits = type(module).forward(double, hidden.bfloat16())[2 if plan.ids_first else 0]
+        plan = plan._replace(wide_logits=logits.dtype == torch.float32)
     except Exception as error:
         raise Unsupported(f"a trial input fails ({error})") from error
     if not agree(ours, theirs):

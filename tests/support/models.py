@@ -1,12 +1,13 @@
 """Small random transformers models of each family, and a record of the ops that they run."""
 
 import contextlib
+import copy
 import inspect
 from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaModel
 
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"  # its keyword
 VOCABULARY, WINDOW = 96, 6
@@ -24,16 +25,18 @@ HYBRID = EXPERTS | {
     "shared_expert_intermediate_size": 32, "head_dim": 64, "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
 }  # fmt: skip
+LATENT = {
+    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+}  # fmt: skip
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
 FAMILIES = {
     "qwen3_moe": EXPERTS | {"head_dim": 64, "norm_topk_prob": True},
     "qwen3_5_moe_text": HYBRID,
     "mixtral": LOCAL_EXPERTS | {"sliding_window": WINDOW},
     "olmoe": {"num_experts": 8, "num_experts_per_tok": 2, "clip_qkv": 2.0},
     "granitemoe": LOCAL_EXPERTS | {"attention_multiplier": 0.1, "residual_multiplier": 0.7},
-    "deepseek_v3": GROUPED_EXPERTS | {
-        "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16,
-        "v_head_dim": 16,
-    },
+    "deepseek_v3": GROUPED_EXPERTS | LATENT,
     "gpt_oss": LOCAL_EXPERTS | {"head_dim": 32, "sliding_window": WINDOW},
 }  # fmt: skip
 RELATIVES = {
@@ -49,7 +52,39 @@ RELATIVES = {
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3": {"head_dim": 32},
     "qwen3_next": HYBRID,
-}
+    "qwen3_5_text": {name: value for name, value in HYBRID.items() if "expert" not in name and "moe" not in name},
+    "deepseek_v2": GROUPED_EXPERTS | LATENT | {
+        "q_lora_rank": None, "topk_method": "group_limited_greedy", "routed_scaling_factor": 2.0,
+        "first_k_dense_replace": 1,
+    },
+    "dots1": GROUPED_EXPERTS | ALTERNATING | {"n_shared_experts": 1},
+    "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 64, "use_bias": True},
+    "flex_olmo": {"num_experts": 8, "num_experts_per_tok": 2},
+    "gemma4_text": ALTERNATING | {
+        "head_dim": 32, "global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 8, "top_k_experts": 2,
+        "moe_intermediate_size": 64, "final_logit_softcapping": 30.0,
+    },
+    "glm4_moe_lite": GROUPED_EXPERTS | LATENT | {"v_head_dim": 32},
+    "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2, "head_dim": 32},
+    "hy_v3": EXPERTS | {"head_dim": 32},
+    "laguna": EXPERTS | ALTERNATING | {
+        "head_dim": 32, "shared_expert_intermediate_size": 32, "num_attention_heads_per_layer": [6, 4],
+        "moe_router_logit_softcapping": 2.0, "moe_routed_scaling_factor": 1.5,
+    },
+    "mellum": EXPERTS | ALTERNATING | {"head_dim": 32},
+    "minimax_m2": LOCAL_EXPERTS | {"head_dim": 32},
+    "phimoe": LOCAL_EXPERTS | {"sliding_window": WINDOW, "router_jitter_noise": 0.2, "lm_head_bias": True},
+    "solar_open": {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32},
+}  # fmt: skip
+# Text models that transformers offers only inside a multimodal one.
+WRAPPED = {
+    "glm4v_moe_text": GROUPED_EXPERTS | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
+    },
+    "qwen3_vl_moe_text": EXPERTS | {"head_dim": 32},
+}  # fmt: skip
+VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
 
 
 def randomize(model, family):
@@ -71,6 +106,17 @@ def tiny_model(family, device="cpu", dtype=torch.float32, attention="eager", exp
     config = AutoConfig.for_model(family, **SHARED | (FAMILIES | RELATIVES).get(family, {}) | settings)
     model = AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation=attention, experts_implementation=experts
+    )
+    return randomize(model, family).to(device).eval()
+
+
+def tiny_wrapper(family, device="cpu", dtype=torch.float32):
+    """`tiny_model` as the text model of its multimodal one."""
+    text = SHARED | (FAMILIES | RELATIVES | WRAPPED)[family]
+    vision = None if family == "gemma4_text" else dict(VISION)
+    config = AutoConfig.for_model(family.removesuffix("_text"), text_config=copy.deepcopy(text), vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(
+        config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     return randomize(model, family).to(device).eval()
 

@@ -13,6 +13,7 @@ from ex_kernels.torch_tier.expert_layer import Gating
 from ex_kernels.transformers.layers.packed import PackedModule, Projection
 
 _FUSED_EXPERTS = torch.ops.ex.fused_experts_quantized.default
+_FUSED_MOE_FORWARD = torch.ops.ex.fused_moe_forward_quantized.default
 _GROUP_GEMM = torch.ops.ex.group_gemm_quantized.default
 _GEN_IDX = torch.ops.ex.moe_gen_idx.default
 _COMBINE = torch.ops.ex.moe_combine_result.default
@@ -119,6 +120,15 @@ class QuantizedExperts(PackedExperts):
             hidden, weights, ids, *self.operands("w13_"), *self.operands("w2_"), activation=self.activation,
             w13_bias=own["w13_bias"], w2_bias=own["w2_bias"], alpha=self.alpha, limit=self.limit,
             up_offset=self.up_offset,
+        )  # fmt: skip
+
+    def route_and_run(self, hidden: Tensor, logits: Tensor, topk: int, renormalize: bool) -> Tensor:
+        """With softmax routing in the same launch. Not for experts that have a `w13_order`."""
+        own = self._buffers
+        return _FUSED_MOE_FORWARD(
+            hidden, logits, *self.operands("w13_"), *self.operands("w2_"), topk, renormalize,
+            activation=self.activation, w13_bias=own["w13_bias"], w2_bias=own["w2_bias"], alpha=self.alpha,
+            limit=self.limit, up_offset=self.up_offset,
         )  # fmt: skip
 
     def _run_gathered(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
