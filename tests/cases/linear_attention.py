@@ -36,7 +36,7 @@ def _delta_rule(lengths):
 
 
 def _raw_gates(make, size):
-    arguments = _delta_rule((20, 1, 0, 3))(make, size)
+    arguments = _delta_rule((70, 1, 0, 3))(make, size)
     a, b = (make.normal(*arguments["beta"].shape) for _ in "ab")
     constants = {"a_log": make.normal(4, dtype=torch.float32) - 2, "dt_bias": make.normal(4)}
     return arguments | {"log_decay": a, "beta": b} | constants
