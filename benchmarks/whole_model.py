@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -59,17 +60,16 @@ def prefill(model: Any) -> float:
 
 
 def generate(model: Any, on_token: Callable[[], object], **options: Any) -> None:
-    """`generate` calls `on_token` and synchronises once a token. The first three hold the prompt and any capture."""
-
-    def processor(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        on_token()
-        return scores
-
-    ids = prompt(model, PROMPT_TOKENS)
+    """Calls `on_token` for the prompt, and as each token reaches the host. The first three tokens hold any capture."""
+    ids, streamer = prompt(model, PROMPT_TOKENS), SimpleNamespace(put=lambda _: on_token(), end=lambda: None)
     model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=STEPS + 3, do_sample=False,
-        logits_processor=transformers.LogitsProcessorList([processor]), **options,
-    )  # fmt: skip
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=STEPS + 3,
+        do_sample=False,
+        streamer=streamer,
+        **options,
+    )
 
 
 def step(model: Any, **options: Any) -> float:
@@ -113,7 +113,7 @@ def show_kernels(row: str, model: Any) -> None:
         with profiler:
             prefill(model)
     else:
-        switches = iter([None] * STEPS + [profiler.start, profiler.stop])
+        switches = iter([None, None, profiler.start, profiler.stop])
 
         def on_token() -> None:
             if switch := next(switches, None):

@@ -1,0 +1,41 @@
+"""Cuts a decoder into stretches of layers that lie on one device, and runs them."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ex_kernels.transformers.layers.batch import Batch, Residual
+
+
+class Stretch(NamedTuple):
+    """The first one starts with the embedding, and the last is on the head's device. Either may have no layers."""
+
+    device: torch.device
+    layers: list[Any]
+
+    def run(self, decoder: Any, source: Tensor | Residual, batch: Batch) -> Residual:
+        residual = source if isinstance(source, Residual) else decoder.embed(source)
+        for layer in self.layers:
+            residual = layer(residual, batch)
+        return residual
+
+
+def find_stretches(decoder: Any) -> list[Stretch]:
+    stretches = [Stretch(device, list(layers)) for device, layers in groupby(decoder.layers, lambda x: x.device)]
+    if stretches[0].device != decoder.embed_device:
+        stretches.insert(0, Stretch(decoder.embed_device, []))
+    if stretches[-1].device != decoder.head_device:
+        stretches.append(Stretch(decoder.head_device, []))
+    return stretches
+
+
+def map_tensors(function: Any, residual: Residual) -> Residual:
+    return Residual(*(function(part) if isinstance(part, Tensor) else part for part in residual))
+
+
+def moved(residual: Residual, device: torch.device) -> Residual:
+    return map_tensors(lambda tensor: tensor.to(device), residual)
