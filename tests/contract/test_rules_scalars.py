@@ -12,7 +12,7 @@ NO_BOUND = {"limit": 0.0, "softcap": 0.0, "window_left": -1, "window_right": -1}
 UPPER_BOUNDS = ("max_seq_len", "max_seqlen", "max_seqlen_q", "max_seqlen_k")
 CACHE_SCALES = {("write_cache", "scale")} | {
     (op, name)
-    for op in ("reshape_and_cache", "paged_attention", "flash_attn_prefill")
+    for op in ("reshape_and_cache", "rotary_and_cache", "paged_attention", "flash_attn_prefill")
     for name in ("k_scale", "v_scale")
 }
 

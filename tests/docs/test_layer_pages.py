@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import attention, latent, linear_attention, norm
+from cases import attention, latent, linear_attention, norm, rotary_cache, sampling
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -16,7 +16,8 @@ DOCS = Path(__file__).parents[2] / "docs"
         ("attention.md", attention.CASES),
         ("latent.md", latent.CASES),
         ("linear_attention.md", linear_attention.CASES),
-        ("norm.md", norm.CASES),
+        ("norm.md", norm.CASES + rotary_cache.CASES),
+        ("sampling.md", sampling.CASES),
     ],
 )
 def test_page(name, cases):
