@@ -21,6 +21,7 @@ from ex_kernels.quant.weight import FORMATS, QuantizedWeight
 from ex_kernels.torch_tier import fused as torch_tier
 
 MAX_PROJECTIONS = 4
+MAX_NORMED_HEAD = 512
 _PARTS = ("weight", "scales", "zeros", "global_scales", "bias")
 
 
@@ -101,6 +102,8 @@ def _check_gated_linear(call: Call, x: Tensor, gate: Tensor, format: str | None,
         call.dtype("row_gate", row_gate, *FLOATS)
         call.shape("row_gate", row_gate, x.shape[0])
     check_norm_weight(call, "norm_weight", norm_weight, x.shape[-1], eps)
+    if norm_weight is not None and (x.shape[-1] % 8 != 0 or x.shape[-1] > MAX_NORMED_HEAD):
+        call.refuse_shape("x", x, f"a last size that is a multiple of 8 up to {MAX_NORMED_HEAD}, for its norm")
     return x.new_empty(x.shape[0], n)
 
 
@@ -269,7 +272,7 @@ def gated_linear(
         bias: `[N]`.
         activation: "silu", "gelu", "gelu_tanh" or "sigmoid".
         row_gate: `[T]`, in any float: a shared expert's gate.
-        norm_weight: As long as the last axis of `x`, which then first goes through `rms_norm` with it.
+        norm_weight: `[D]`, up to 512 long. Each head of `x` then first goes through `rms_norm` with it.
         eps: Of that norm.
     """
     return FUSED_GATED_LINEAR(

@@ -33,8 +33,7 @@ GemmPlan plan_mma(const GemmProblem& p, const Device& device) {
 
 }  // namespace
 
-GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
-  const int sms = device.sm_count;
+GemmPlan plan_gemv(const GemmProblem& p, Tier tier, int sms) {
   const bool second = p.routed && !p.gathered;
   GemmPlan plan{GemmKernel::kGemv, kGemvRows};
   plan.tile_columns = p.gated ? kGemvWeightRows / 2 : kGemvWeightRows;
@@ -47,7 +46,7 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   const int64_t sm_items = ceil_div(items, sms);
   // With so little to read, the start of four more warps costs more than their loads gain.
   const bool brief = p.format != Format::kPlain && !second && sm_items * steps <= 96;
-  const int warps = brief ? 12 : gemv_max_warps(static_cast<int>(device.tier));
+  const int warps = brief ? 12 : gemv_max_warps(static_cast<int>(tier));
   if (p.gathered && p.rows > 1 && sm_items >= warps) {
     // Only the device knows how many items there are. Short turns keep the last round short, whatever their count.
     while (2 * plan.splits * sm_items < 3 * warps && warps % (2 * plan.splits) == 0 && 8 * plan.splits <= steps)
@@ -63,7 +62,7 @@ GemmPlan plan_gemv(const GemmProblem& p, const Device& device) {
   }
   plan.teams = std::max(plan.teams, ceil_div(4, plan.splits));  // routing takes 128 threads
   plan.blocks = std::min<int64_t>(items, sms);
-  if (device.tier == Tier::kSm90 && !p.routed) {
+  if (tier == Tier::kSm90 && !p.routed) {
     const int64_t first_rows = std::min<int64_t>(p.columns, plan.blocks * plan.teams * plan.tile_columns);
     const bool large = p.format == Format::kPlain && int64_t{p.columns} * p.size_k >= 12 << 20;
     const int64_t budget_bits = int64_t{large ? 12 : 4} << 23;

@@ -56,7 +56,10 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Device& device);
 
 // For up to kGemvRows tokens, which each may use any of the groups. Unless the rows are gathered, by token, the
 // groups' results are added.
-GemmPlan plan_gemv(const GemmProblem& problem, const Device& device);
+GemmPlan plan_gemv(const GemmProblem& problem, Tier tier, int sms);
+inline GemmPlan plan_gemv(const GemmProblem& problem, const Device& device) {
+  return plan_gemv(problem, device.tier, device.sm_count);
+}
 
 // What plan_gemm gives on Hopper, for a problem that is not the GEMV's.
 GemmPlan plan_sm90_groups(const GemmProblem& problem, const Device& device);

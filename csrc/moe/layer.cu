@@ -93,8 +93,10 @@ void expert_layer(const LayerParams& p, void* memory, const Stream& stream) {
   sort_by_expert(p, scratch, stream);
   multiply_gate_and_up(p, scratch, stream);
   multiply_down(p, scratch, stream);
+  const IndexView ids = p.ids || !p.down.bias.data ? p.ids : IndexView{scratch.ids};  // the router's are all in range
+  const FloatView weights = p.ids ? p.weights : FloatView{scratch.weights};
   combine_rows({p.dtype, scratch.outputs, p.out_stride, p.out, p.tokens, p.out_stride},
-               {p.topk, {}, {}, p.ids, p.experts, {p.down.bias.data, p.down.bias.group_stride, p.weights}}, stream);
+               {p.topk, {}, {}, ids, p.experts, {p.down.bias.data, p.down.bias.group_stride, weights}}, stream);
 }
 
 }  // namespace ex

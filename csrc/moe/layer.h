@@ -22,7 +22,7 @@ struct LayerParams : LayerRouting {
   const void* hidden;
   int64_t hidden_stride;
   Projection gate_up;
-  Projection down;  // its K is gate_up's columns, rounded up to 8. A bias needs `ids`, and rows in whole chunks.
+  Projection down;  // its K is gate_up's columns, rounded up to 8. A bias has rows in whole chunks.
   void* out;
   int64_t out_stride;  // down's columns, rounded up to 8
 };

@@ -18,6 +18,15 @@ EX_DEVICE uint4 load_shared(uint32_t address) {
   return v;
 }
 
+// Or `v`, without a read, if not `valid`.
+EX_DEVICE uint4 load_shared(uint32_t address, bool valid, uint4 v) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];}"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "r"(address), "r"(static_cast<int>(valid))
+               : "memory");
+  return v;
+}
+
 EX_DEVICE uint2 load_shared_half_chunk(uint32_t address) {
   uint2 v;
   asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");

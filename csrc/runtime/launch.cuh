@@ -26,7 +26,7 @@ void allow_shared_memory(const Device& device, const void* kernel, int bytes);
 template <typename... Params, typename... Args>
 void launch(void (*kernel)(Params...), const LaunchShape& shape, const Stream& stream, const Args&... args) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
-  if (shape.shared_bytes > 32 << 10) {  // static shared memory counts towards the 48 KB too
+  if (shape.shared_bytes > 30 << 10) {  // static shared memory counts towards the 48 KB too
     allow_shared_memory(stream.device, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   }
   cudaLaunchAttribute attributes[2];

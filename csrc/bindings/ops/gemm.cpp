@@ -23,11 +23,6 @@ Projection readable_projection(const Call& call, const char* name, const Tensor&
   return projection_of(weights);
 }
 
-GemmParams product(const Tensor& x, const Projection& projection, const Tensor& out) {
-  return {x.dtype(), projection, 1,          static_cast<int>(x.size(0)), {}, x.data(), x.stride(0),
-          nullptr,   out.data(), out.size(1)};
-}
-
 // x [..., K] times the weights that `read` gives, which it need not do for an empty product.
 template <typename Read>
 Tensor multiply_dense(const Call& call, const Tensor& given, int64_t columns, const OptionalTensor& bias, Read read) {
@@ -40,18 +35,7 @@ Tensor multiply_dense(const Call& call, const Tensor& given, int64_t columns, co
   }
   const Tensor x = with_matrix_rows(call, given.dim() == 2 ? given : dense_rows(call, given));
   Tensor out = padded_output(call, x.size(0), columns, x.dtype());
-  GemmParams params = product(x, read(), out);
-  OptionalTensor whole_bias, partial_sums;
-  if (bias) {
-    whole_bias = with_matrix_rows(call, *bias);
-    params.projection.bias = {whole_bias->data(), 0, 1};
-  }
-  const GemmPlan plan = plan_gemm(problem_of(params), call.stream.device);
-  if (const int64_t count = partial_sum_count(params, plan)) {
-    partial_sums = call.empty({count}, DType::kFloat32);
-    params.partial_sums = partial_sums->data<float>();
-  }
-  run_gemm(params, plan, call.stream);
+  run_dense_product(call, x, read(), bias, out);
   out = trimmed(call, std::move(out), columns);
   return shape.size() == 2 ? std::move(out) : out.view(shape, dense_strides(shape));
 }
@@ -131,7 +115,7 @@ Tensor multiply_groups(const Call& call, const Tensor& x, int64_t columns, const
 
   const Tensor input = with_matrix_rows(call, x);
   Tensor out = padded_output(call, rows, columns, x.dtype());
-  GemmParams params = product(input, read(), out);
+  GemmParams params = product_of(input, read(), out);
   params.groups = static_cast<int>(counts.size(0));
   params.counts = counts.indices();
   OptionalTensor tile_counter;

@@ -35,14 +35,19 @@ Tensor fused_experts(const Call& call, const Tensor& hidden, const Tensor& topk_
 }
 
 Tensor fused_moe_forward(const Call& call, const Tensor& hidden, const Tensor& router_logits, const Tensor& w13,
-                         const Tensor& w2, int64_t topk, int64_t num_experts, bool renormalize) {
+                         const Tensor& w2, int64_t topk, int64_t num_experts, bool renormalize,
+                         const std::string& activation, const std::optional<Tensor>& w13_bias,
+                         const std::optional<Tensor>& w2_bias, bool interleaved, double alpha, double limit,
+                         double up_offset) {
+  const ExpertOptions options{activation, w13_bias, w2_bias, interleaved, alpha, limit, up_offset};
   check_matrix(call, "hidden", hidden, {"T", "H"});
-  check_experts(call, hidden, w13, w2);
+  check_experts(call, hidden, w13, w2, options);
   if (num_experts != w13.size(0)) {
     call.refuse("num_experts", "value " + std::to_string(num_experts), std::to_string(w13.size(0)) + ", the E of w13");
   }
   check_router(call, hidden, router_logits, topk, num_experts);
-  return run(call, {call, router_logits, topk, renormalize}, hidden, w13, w2);
+  check_options(call, options, hidden, num_experts, w13.size(1));
+  return run(call, {call, router_logits, topk, renormalize}, hidden, w13, w2, options);
 }
 
 Tensor moe_decode(const Call& call, const Tensor& hidden, const Tensor& w13, const Tensor& w2, const Tensor& expert_ids,

@@ -7,7 +7,7 @@ namespace ex {
 namespace {
 
 void check_experts(const Call& call, const Tensor& hidden, PackedWeight& w13, PackedWeight& w2,
-                   const ExpertOptions& options = {}) {
+                   const ExpertOptions& options) {
   check_matrix(call, "hidden", hidden, {"T", "H"});
   call.check_matrix_dtype("hidden", hidden);
   check_whole_runs(call, "hidden", hidden, "H");
@@ -46,12 +46,15 @@ Tensor fused_moe_forward(const Call& call, const Tensor& hidden, const Tensor& r
                          const OptionalTensor& w13_zeros, const OptionalTensor& w13_global_scales,
                          const std::string& w2_format, const Tensor& w2_codes, const Tensor& w2_scales,
                          const OptionalTensor& w2_zeros, const OptionalTensor& w2_global_scales, int64_t topk,
-                         bool renormalize) {
+                         bool renormalize, const std::string& activation, const OptionalTensor& w13_bias,
+                         const OptionalTensor& w2_bias, double alpha, double limit, double up_offset) {
   PackedWeight w13{"w13_", w13_format, w13_codes, w13_scales, w13_zeros, w13_global_scales};
   PackedWeight w2{"w2_", w2_format, w2_codes, w2_scales, w2_zeros, w2_global_scales};
-  check_experts(call, hidden, w13, w2);
+  const ExpertOptions options{activation, w13_bias, w2_bias, false, alpha, limit, up_offset};
+  check_experts(call, hidden, w13, w2, options);
   check_router(call, hidden, router_logits, topk, w13_codes.size(0));
-  return run(call, {call, router_logits, topk, renormalize}, hidden, w13, w2, {});
+  check_options(call, options, hidden, w13_codes.size(0), w13_codes.size(1));
+  return run(call, {call, router_logits, topk, renormalize}, hidden, w13, w2, options);
 }
 
 Tensor fused_experts_int4(const Call& call, const Tensor& hidden, const Tensor& topk_weights, const Tensor& topk_ids,
@@ -68,7 +71,7 @@ Tensor fused_moe_forward_int4(const Call& call, const Tensor& hidden, const Tens
                               const Tensor& w2_codes, const Tensor& w2_scales, const OptionalTensor& w2_zeros,
                               int64_t topk, bool renormalize) {
   return fused_moe_forward(call, hidden, router_logits, "int4", w13_codes, w13_scales, w13_zeros, {}, "int4", w2_codes,
-                           w2_scales, w2_zeros, {}, topk, renormalize);
+                           w2_scales, w2_zeros, {}, topk, renormalize, "silu", {}, {}, 1.0, 0.0, 0.0);
 }
 
 const CudaOp<fused_experts> fused_experts_op("fused_experts_quantized");

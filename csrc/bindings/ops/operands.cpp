@@ -74,4 +74,25 @@ Projection projection_of(const Tensor& weights) {
           {weights.data(), weights.stride(0), weights.stride(1)}};
 }
 
+GemmParams product_of(const Tensor& x, const Projection& projection, const Tensor& out) {
+  return {x.dtype(), projection, 1,          static_cast<int>(x.size(0)), {}, x.data(), x.stride(0),
+          nullptr,   out.data(), out.size(1)};
+}
+
+void run_dense_product(const Call& call, const Tensor& x, const Projection& projection,
+                       const std::optional<Tensor>& bias, const Tensor& out) {
+  GemmParams params = product_of(x, projection, out);
+  std::optional<Tensor> whole_bias, partial_sums;
+  if (bias) {
+    whole_bias = with_matrix_rows(call, *bias);
+    params.projection.bias = {whole_bias->data(), 0, 1};
+  }
+  const GemmPlan plan = plan_gemm(problem_of(params), call.stream.device);
+  if (const int64_t count = partial_sum_count(params, plan)) {
+    partial_sums = call.empty({count}, DType::kFloat32);
+    params.partial_sums = partial_sums->data<float>();
+  }
+  run_gemm(params, plan, call.stream);
+}
+
 }  // namespace ex

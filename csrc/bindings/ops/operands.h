@@ -1,6 +1,8 @@
 // Checks and layouts that the routing, GEMM and expert bindings share. ex_kernels/ has the same checks in Python.
 #pragma once
 
+#include <optional>
+
 #include "bindings/torch/call.h"
 #include "gemm/gemm.h"
 #include "moe/routing/routing.h"
@@ -32,6 +34,11 @@ Tensor zeros(const Call& call, const Shape& shape, DType dtype);
 
 // Of [E][N][K] weights with matrix rows.
 Projection projection_of(const Tensor& weights);
+
+// `x` has matrix rows, and `out` comes from `padded_output`.
+GemmParams product_of(const Tensor& x, const Projection& projection, const Tensor& out);
+void run_dense_product(const Call& call, const Tensor& x, const Projection& projection,
+                       const std::optional<Tensor>& bias, const Tensor& out);
 
 inline Router router_of(const Tensor& logits, bool renormalize) {
   return {logits.floats(), logits.stride(0), renormalize};

@@ -8,17 +8,6 @@ namespace {
 
 constexpr int kPitchMultiple = 16;
 
-Format format_named(const Call& call, const std::string& argument, const std::string& name) {
-  if (const auto format = find_format(name); format && format != Format::kPlain) return *format;
-  std::set<std::string> names;
-  for (size_t i = 1; i < std::size(kFormats); ++i) names.insert(kFormats[i].name);
-  std::string needs;
-  for (const std::string& known : names) {
-    needs += (needs.empty() ? "\"" : known == *names.rbegin() ? " or \"" : ", \"") + known + "\"";
-  }
-  call.refuse(argument, "value \"" + name + "\"", needs);
-}
-
 // Of the smallest group size that cuts K into this many, or 0.
 int group_shift(int64_t size_k, int64_t groups) {
   for (int shift = 5; shift <= 7; ++shift) {
@@ -42,13 +31,24 @@ void make_readable(const Call& call, const std::string& name, Tensor& tensor, in
 
 }  // namespace
 
+Format format_named(const Call& call, const std::string& argument, const std::string& name) {
+  if (const auto format = find_format(name); format && format != Format::kPlain) return *format;
+  std::set<std::string> names;
+  for (size_t i = 1; i < std::size(kFormats); ++i) names.insert(kFormats[i].name);
+  std::string needs;
+  for (const std::string& known : names) {
+    needs += (needs.empty() ? "\"" : known == *names.rbegin() ? " or \"" : ", \"") + known + "\"";
+  }
+  call.refuse(argument, "value \"" + name + "\"", needs);
+}
+
 void check_whole_runs(const Call& call, const char* name, const Tensor& x, const char* letter) {
   if (x.size(-1) % 32 != 0)
     call.refuse(name, "shape " + to_text(x.shape()), letter + std::string(" to be a multiple of 32"));
 }
 
 void PackedWeight::check_codes(const Call& call, Extent experts, Extent rows, int64_t size_k) {
-  const std::string name = prefix + "codes";
+  const std::string name = prefix + codes_name;
   format = format_named(call, prefix + "format", format_name);
   call.check_dtype(name.c_str(), codes, {DType::kInt32});
   check_matrix(call, name.c_str(), codes, {experts, rows, size_k * info_of(format).bits / 32});
@@ -86,7 +86,7 @@ void PackedWeight::check_scales(const Call& call, DType activations) const {
 }
 
 Projection PackedWeight::projection(const Call& call) {
-  make_readable(call, prefix + "codes", codes, 1);
+  make_readable(call, prefix + codes_name, codes, 1);
   make_readable(call, prefix + "scales", scales, kPitchMultiple);
   if (zeros) make_readable(call, prefix + "zeros", *zeros, kPitchMultiple);
   const int rows = static_cast<int>(codes.size(1)), groups = static_cast<int>(scales.size(1));

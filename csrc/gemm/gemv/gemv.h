@@ -6,6 +6,7 @@
 namespace ex {
 
 struct GemvParams {
+  GemvParams() = default;
   GemvParams(const Projection& projection, const GemmPlan& plan, const void* x, int64_t x_stride, void* out,
              int64_t out_stride)
       : projection(projection),

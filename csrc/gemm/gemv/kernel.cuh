@@ -21,9 +21,17 @@ namespace ex {
 
 enum class GemvRole { kDense, kExpertsIn, kExpertsOut };
 
-// Entries gives kRole and count(), and for an entry expert(), and x_row(), out_row() and weight() of a token. A row is
-// -1 if the token has none. Those of kExpertsOut also give has_escapes() and takes_escapes(entry): then each expert has
-// two entries, of which one multiplies the escapes in x, and the other the rest (activation/overflow.cuh).
+// The blocks that share a product's items. If kStagesX, the tokens are at `x`, in shared memory, and a block may have
+// spare warps.
+struct WholeGrid {
+  static constexpr bool kStagesX = false;
+  static EX_DEVICE unsigned block() { return blockIdx.x; }
+  static EX_DEVICE unsigned blocks() { return gridDim.x; }
+};
+
+// Entries gives all that, kRole and count(), and for an entry expert(), and x_row(), out_row() and weight() of a token.
+// A row is -1 if the token has none. Those of kExpertsOut also give has_escapes() and takes_escapes(entry): then each
+// expert has two entries, of which one multiplies the escapes in x, and the other the rest (activation/overflow.cuh).
 template <typename Mma, typename F, typename Entries>
 class Gemv {
   using T = typename Mma::Element;
@@ -50,6 +58,16 @@ class Gemv {
   // Returns whether this thread stored an escape.
   EX_DEVICE bool run() {
     request_weights();
+    return finish();
+  }
+
+  // The two halves of run(). The tokens need not be there before the second.
+  EX_DEVICE void request_weights() {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) coming_[part] = cursor_.load_weights(p_, part);
+  }
+
+  EX_DEVICE bool finish() {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) cursor_.load_token(part, x_[part]);
     bool escaped = false;
@@ -75,8 +93,16 @@ class Gemv {
   };
 
   EX_DEVICE bool gated() const { return kIn && w_.gating; }
-  EX_DEVICE int first_item() const { return team_ * gridDim.x + blockIdx.x; }
-  EX_DEVICE int item_stride() const { return p_.teams * gridDim.x; }
+  EX_DEVICE int item_stride() const { return p_.teams * entries_.blocks(); }
+
+  EX_DEVICE int first_item() const {
+    return Entries::kStagesX && team_ >= p_.teams ? items_ : team_ * entries_.blocks() + entries_.block();
+  }
+
+  EX_DEVICE const void* tokens() const {
+    if constexpr (Entries::kStagesX) return entries_.x;
+    return p_.x;
+  }
 
   EX_DEVICE Place locate(int item, int step) const {
     if constexpr (kOut) {
@@ -98,16 +124,11 @@ class Gemv {
     if (--cursor_steps_ > 0) return cursor_.advance(p_);
     if (next_item_ >= items_) return cursor_.stop();
     const Place place = locate(next_item_, kOut ? next_step_ : first_step_);
-    cursor_.seek(p_, rows_of(place, Product::line()), entries_.x_row(place.entry, Product::line()),
+    cursor_.seek(p_, tokens(), rows_of(place, Product::line()), entries_.x_row(place.entry, Product::line()),
                  place.k + Product::run() * F::kRunK);
     cursor_steps_ = place.steps;
     next_step_ += place.steps;
     if (!kOut || next_step_ == end_step_) next_item_ += item_stride(), next_step_ = first_step_;
-  }
-
-  EX_DEVICE void request_weights() {
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) coming_[part] = cursor_.load_weights(p_, part);
   }
 
   // Missing tokens multiply stale registers, and their results are dropped.
@@ -237,7 +258,7 @@ class Gemv {
   WeightPart<F> coming_[kParts];
   uint4 x_[kParts][F::kPairs] = {};
   // The cursor is at the first of this many steps, after which it seeks the next ones.
-  GemvCursor<F> cursor_;
+  GemvCursor<F, Entries::kStagesX> cursor_;
   int cursor_steps_ = 0, next_item_, next_step_;
 };
 

@@ -33,13 +33,13 @@ struct WeightPart {
 
 // Where a lane's operands of one step lie. A part holds a run for each of a line's four lanes. What lies past an edge
 // is not read: weights are then zero, and a token's registers keep their values.
-template <typename F>
+template <typename F, bool kSharedX>
 class GemvCursor {
  public:
   // `x_row` is -1 if the lane has no token.
-  EX_DEVICE void seek(const GemvParams& p, const LaneRows& rows, int x_row, unsigned k) {
+  EX_DEVICE void seek(const GemvParams& p, const void* x, const LaneRows& rows, int x_row, unsigned k) {
     const Projection& w = p.projection;
-    x_ = static_cast<const uint16_t*>(p.x) + (static_cast<unsigned>(x_row) * p.x_stride + k);
+    x_ = static_cast<const uint16_t*>(x) + (static_cast<unsigned>(x_row) * p.x_stride + k);
     x_left_ = x_row >= 0 ? w.size_k - k : 0;
     rows_[0] = static_cast<const uint16_t*>(w.weights.data) + w.weights.offset(rows.expert, rows.column, rows.up) +
                k / F::kPairs;
@@ -64,8 +64,12 @@ class GemvCursor {
 
   EX_DEVICE void load_token(int part, uint4 (&x)[F::kPairs]) const {
 #pragma unroll
-    for (int j = 0; j < F::kPairs; ++j)
-      x[j] = ptx::load_cached(x_ + part * kPartK + 8 * j, x_left_ > part * kPartK, x[j]);
+    for (int j = 0; j < F::kPairs; ++j) {
+      const bool valid = x_left_ > part * kPartK;
+      const int k = part * kPartK + 8 * j;
+      x[j] = kSharedX ? ptx::load_shared(ptx::shared_address(x_) + 2 * k, valid, x[j])
+                      : ptx::load_cached(x_ + k, valid, x[j]);
+    }
   }
 
   EX_DEVICE WeightPart<F> load_weights(const GemvParams& p, int part) const {

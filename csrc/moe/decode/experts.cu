@@ -25,7 +25,7 @@ struct Upcoming {
 };
 
 // Reads rows by token, and writes them by slot.
-struct EntriesIn {
+struct EntriesIn : WholeGrid {
   static constexpr GemvRole kRole = GemvRole::kExpertsIn;
   const EntryTable& table;
 
@@ -36,7 +36,7 @@ struct EntriesIn {
 };
 
 // The other way round. With escapes, the odd entries take them.
-struct EntriesOut {
+struct EntriesOut : WholeGrid {
   static constexpr GemvRole kRole = GemvRole::kExpertsOut;
   const EntryTable& table;
   int tokens, escapes;  // 0 or 1
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(32 * gemv_max_warps(Mma::kTier), 1)
     if (threadIdx.x == 0) handover->escaped[blockIdx.x] = false;
     routing.build(layer, /*weighs=*/blockIdx.x == gridDim.x - 1);
     if (blockIdx.x == gridDim.x - 1) handover->table.copy_from(routing);
-    const EntriesIn entries{routing};
+    const EntriesIn entries{{}, routing};
     if (Gemv<Mma, F, EntriesIn>(p, entries).run()) handover->escaped[blockIdx.x] = true;
     __syncwarp();
     if (next.most_experts) prefetch(next, routing);
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(32 * gemv_max_warps(Mma::kTier), 1)
       escaped |= handover->escaped[i];
     }
     table.copy_from(handover->table);
-    const EntriesOut entries{table, tokens, __syncthreads_or(escaped) && kMayEscape};
+    const EntriesOut entries{{}, table, tokens, __syncthreads_or(escaped) && kMayEscape};
     Gemv<Mma, F, EntriesOut>(p, entries).run();
   } else {
     __trap();

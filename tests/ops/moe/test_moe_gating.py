@@ -93,3 +93,19 @@ def test_a_bias_counts_once_for_each_slot_that_is_here(make, tokens):
     ids[1::3, 0] = -1
     ids[2::3] = EXPERTS
     assert_matches(arguments, **biases)
+
+
+@pytest.mark.sanitize
+@each_path
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_the_ops_that_route_take_the_same_options(make, tokens, format):
+    (hidden, _, ids, w13, w2), biases = random_layer(make, tokens, 64, 32)
+    logits, topk, options = make.normal(tokens, EXPERTS), ids.shape[1], biases | CLAMPED
+    if format is None:
+        result = ex_kernels.fused_moe_forward(hidden, logits, w13, w2, topk, EXPERTS, **options)
+    else:
+        w13, w2 = ex_kernels.quantize(w13, format), ex_kernels.quantize(w2, format)
+        result = ex_kernels.fused_moe_forward_quantized(hidden, logits, *w13.operands, *w2.operands, topk, **options)
+        w13, w2 = w13.dequantize(), w2.dequantize()
+    top, ids = logits.double().sort(dim=1, descending=True, stable=True)
+    assert_rows_close(result, *expert_layer(hidden, top[:, :topk].softmax(1), ids[:, :topk], w13, w2, **options))
