@@ -118,6 +118,8 @@ def use_torch_kernels(module: nn.Module) -> None:
         return clone
 
     for name, value in forward.__globals__.items():
+        if isinstance(value, nn.Module):  # the `kernels` package makes a function into one
+            value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
         if isinstance(value, FunctionType) and (inner := inspect.unwrap(value)).__globals__ is forward.__globals__:
             names[name] = bare(inner)
     vars(module)["forward"] = MethodType(bare(forward), module)

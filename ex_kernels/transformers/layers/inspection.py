@@ -16,7 +16,7 @@ from ex_kernels.transformers.layers.linear import QuantizedLinear
 from ex_kernels.transformers.layers.packed import PackedModule
 
 _OURS = "ex_kernels."
-_KNOWN_CODE = ("transformers.", "torch.", _OURS)
+_KNOWN_CODE = ("transformers.", "torch.", "kernels.", _OURS)  # where the third is installed, transformers applies it
 _MODULE_STATE = {*vars(nn.Module()), "gradient_checkpointing"}
 _SLOTS = ("forward", "_old_forward")
 
