@@ -96,7 +96,8 @@ template <typename Combine>
 EX_DEVICE Amount block_reduce(Amount x, Combine&& combine) {
   __shared__ Amount of_warp[kWarps];
   x = warp_reduce(x, combine);
-  if (lane_index() == 0) of_warp[warp_index()] = x;
+  const int own_warp = warp_index();
+  if (lane_index() == 0) of_warp[own_warp] = x;
   __syncthreads();
   x = of_warp[0];
 #pragma unroll

@@ -56,7 +56,7 @@ def test_either_index_type(device, case):
         indices = {
             name: tensor.to(index_type)
             for name, tensor in tensors_of(arguments).items()
-            if not tensor.is_floating_point() and not name.endswith(("codes", "weight", "scales", "zeros"))
+            if tensor.dtype in (torch.int32, torch.int64) and not name.endswith(("codes", "weight", "scales", "zeros"))
         }
         assert_agree(case.run(arguments | indices), expected)
 

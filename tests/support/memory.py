@@ -11,6 +11,8 @@ _MARGIN = 256
 
 
 def _poison(dtype):
+    if dtype == torch.bool:
+        return True
     return torch.nan if dtype.is_floating_point else min(WILD_INTEGER, torch.iinfo(dtype).max)
 
 
