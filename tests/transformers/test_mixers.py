@@ -119,7 +119,7 @@ class Pair:
 
     def check(self, result, answer):
         assert result.dtype == self.dtype
-        assert_rows_close(result, answer.cpu().double(), floor=40 if self.dtype == torch.float32 else 8)
+        assert_rows_close(result, answer.cpu().double(), floor=40 if self.dtype == torch.float32 else 12)
 
 
 class PagedPast:

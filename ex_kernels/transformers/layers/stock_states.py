@@ -50,7 +50,7 @@ def check_states(cache: Any, layer: int, memory: Recurrence, batch_size: int, li
 def states(cache: Any, layer: int, memory: Recurrence, batch_size: int, like: Tensor) -> Iterator[States]:
     """The cache's own tensors, for a call that `check_states` passed.
 
-    `like` is the layer's input, `[B, S, H]` or `[T, H]`: it gives the dtype, the device and the number of new tokens.
+    `like` has the model's dtype, the layer's device, and a row for each new token.
     """
     conv_shape, recurrent_shape = _shapes(memory, batch_size)
     ids = torch.arange(batch_size, device=like.device)
