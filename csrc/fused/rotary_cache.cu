@@ -175,8 +175,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-// Any layout and size. A warp takes a head, one pair to a lane at a time. Columns that do not turn pair with
-// neighbours.
+// Any layout and size. A warp takes a head, and a lane one pair at a time: two neighbours, where nothing turns.
 template <typename T>
 EX_DEVICE void prepare_head(const RotaryCacheParams& p, const Heads& heads, int head) {
   TokenIndex position(p.positions), slot(p.slots);

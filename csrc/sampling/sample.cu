@@ -3,8 +3,7 @@
 //   find_peaks     the best score, which is all that a greedy choice needs
 //   fill_bins      the count and the mass of each bin of scores
 //   split_tokens   finds the bins in which top-k and top-p may cut. It lists their tokens as candidates, and adds up
-//   each
-//                  tile's mass in the bins above them.
+//                  each tile's mass in the bins above them.
 //   draw_token     finds the exact cuts among the candidates, then the tile and the token that `uniform` falls on
 //
 // All sums are of integers, so neither the order of the atomics nor the number of blocks changes a result.
