@@ -1,7 +1,7 @@
 // residual_norm, fused_norm_linear and fused_gated_linear.
-#include <cmath>
 #include <deque>
 
+#include "bindings/ops/norm_checks.h"
 #include "bindings/ops/packed_weight.h"
 #include "bindings/torch/register.h"
 #include "fused/linear.h"
@@ -44,8 +44,7 @@ void check_norm_weight(const Call& call, const char* name, const Tensor* weight,
     call.check_float(name, *weight);
     call.check_shape(name, *weight, {width});
   }
-  if (!(eps >= 0) || std::isinf(eps)) call.refuse("eps", value_text(eps), "a finite value, 0 or more");
-  call.check_float32("eps", eps);
+  check_eps(call, eps);
 }
 
 // One weight with its bias, from the checks to the product.

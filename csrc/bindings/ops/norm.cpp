@@ -1,6 +1,5 @@
 // rms_norm, fused_add_rms_norm and gated_rms_norm.
-#include <cmath>
-
+#include "bindings/ops/norm_checks.h"
 #include "bindings/torch/register.h"
 #include "norm/rms_norm.h"
 
@@ -20,8 +19,7 @@ void check_inputs(const Call& call, const Tensor& x, const Tensor& weight, doubl
   call.check_limit("x", x.size(-1) ? x.numel() / x.size(-1) : 0, "rows");
   call.check_float("weight", weight);
   call.check_shape("weight", weight, {x.size(-1)});
-  if (!(eps >= 0) || std::isinf(eps)) call.refuse("eps", value_text(eps), "a finite value, 0 or more");
-  call.check_float32("eps", eps);
+  check_eps(call, eps);
 }
 
 // The leading axes of x, merged into at most two levels. Each level steps by the stride of its innermost axis.

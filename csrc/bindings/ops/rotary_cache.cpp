@@ -1,10 +1,9 @@
 // rotary_and_cache. The checks follow those of ex_kernels/rotary_cache.py.
 #include "fused/rotary_cache.h"
 
-#include <cmath>
-
 #include "bindings/ops/cache_checks.h"
 #include "bindings/ops/cache_values.h"
+#include "bindings/ops/norm_checks.h"
 #include "bindings/ops/operands.h"
 #include "bindings/ops/rotary_checks.h"
 #include "bindings/torch/register.h"
@@ -35,8 +34,7 @@ void check_weight(const Call& call, const char* name, const Optional& weight, in
     call.check_float(name, *weight);
     call.check_shape(name, *weight, {head_size});
   }
-  if (!(eps >= 0) || std::isinf(eps)) call.refuse("eps", value_text(eps), "a finite value, 0 or more");
-  call.check_float32("eps", eps);
+  check_eps(call, eps);
 }
 
 void check_caches(const Call& call, const Tensor& key, const Tensor& value, const Optional& key_cache,

@@ -47,7 +47,7 @@ PyObject* gemm_plan(PyObject*, PyObject* arguments, PyObject* keywords) {
       throw std::runtime_error("needs a format, and sizes from 1");
     p = {*known, p.rows, p.columns, p.size_k, std::max(groups, 1), groups > 0, gated != 0, gated != 0, n_major != 0};
     const Device device = device_of_card(card);
-    const GemmPlan plan = (few_tokens ? plan_gemv : plan_gemm)(p, device);
+    const GemmPlan plan = few_tokens ? plan_gemv(p, device) : plan_gemm(p, device);
     return Py_BuildValue("{s:s,s:i,s:i,s:i,s:i,s:i,s:i,s:i,s:i,s:i}", "kernel",
                          kGemmKernelNames[static_cast<int>(plan.kernel)], "tile_rows", plan.tile_rows, "splits",
                          plan.splits, "stages", plan.stages, "blocks", plan.blocks, "shared_bytes", plan.shared_bytes,
