@@ -107,13 +107,14 @@ def test_surplus_steps_after_the_stop_tokens_leave_no_trace(watch, family):
         {"max_new_tokens": 1},
         {"max_new_tokens": None, "max_length": 14},
         {"repetition_penalty": 1.7, "output_scores": True},
+        {"logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(3.0, 6)], "output_scores": True},
         {"do_sample": True, "top_k": 1, "temperature": 0.5, "output_scores": True},
         {"do_sample": True, "top_p": 1e-4, "top_k": 0},
         {"do_sample": True, "min_p": 1.0},
         {"use_cache": False},
         {"attention_mask": None, "eos_token_id": VOCABULARY + 5},
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_settings(watch, options):
     assert_as_stock("qwen3_moe", watch, **options)

@@ -35,7 +35,7 @@ from support.generation import (
     stock_model,
     use_graphs,
 )
-from support.models import CACHE, VOCABULARY, padded_batch
+from support.models import CACHE, VOCABULARY, padded_batch, tiny_model
 
 
 @pytest.fixture
@@ -100,11 +100,10 @@ def test_a_long_call_at_full_size(cuda, monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"format": "gptq"},
         {"format": "gptq", "order_seed": lambda key: sum(key.encode())},
         {"format": "compressed_mxfp4"},
     ],
-    ids=["int4", "split orders", "mxfp4"],
+    ids=["int4 in split orders", "mxfp4"],
 )
 def test_packed_layers(tmp_path, device, watch, settings):
     folder = Checkpoint(**settings, pack=LINEAR + "|lm_head").write(tmp_path)
@@ -296,7 +295,7 @@ def test_a_copy_has_no_graphs_and_nothing_keeps_the_model_alive(device, watch):
 
 
 def test_a_model_that_the_first_release_pickled(monkeypatch):
-    model = copy.deepcopy(stock_model("qwen3_moe"))
+    model = tiny_model("qwen3_moe")
     model.get_compiled_call = StepChooser(model)
     model = pickle.loads(pickle.dumps(model))
     monkeypatch.setattr(transformers.PreTrainedModel, "get_compiled_call", lambda model, config: (model, config))

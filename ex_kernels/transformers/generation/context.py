@@ -13,6 +13,7 @@ from ex_kernels.transformers.generation.pages import PagedCache, power_of_two
 from ex_kernels.transformers.generation.sampler import Sampler
 from ex_kernels.transformers.generation.stretches import Stretch
 from ex_kernels.transformers.generation.workspace import Workspace
+from ex_kernels.transformers.layers.decoder import Decoder
 
 MIN_BOUND = 1024
 
@@ -25,7 +26,7 @@ def length_bound(length: int) -> int:
 class Angles:
     """The rotary tables of a call whose longest sequence grows from `shortest` to `longest` tokens."""
 
-    def __init__(self, decoder: Any, shortest: int, longest: int) -> None:
+    def __init__(self, decoder: Decoder, shortest: int, longest: int) -> None:
         self._decoder, self._shortest, self._longest = decoder, shortest, longest
         self._key = decoder.angles_key(longest, shortest)
 
@@ -36,7 +37,10 @@ class Angles:
                 return self._key, bound
         return self._key, self._longest
 
-    def tables(self, bound: int, device: torch.device, workspace: Workspace) -> dict[str, Tensor]:
+    def of_prompts(self, device: torch.device) -> dict[str, Tensor]:
+        return self._decoder.angles(self._shortest, self._shortest, device)
+
+    def kept(self, bound: int, device: torch.device, workspace: Workspace) -> dict[str, Tensor]:
         name = self.name(bound)
         if (name, device) not in workspace.angles:
             workspace.angles[name, device] = self._decoder.angles(name[1], self._shortest, device)
@@ -44,7 +48,7 @@ class Angles:
 
 
 class Context(NamedTuple):
-    decoder: Any
+    decoder: Decoder
     stretches: list[Stretch]
     angles: Angles
     workspace: Workspace

@@ -17,6 +17,7 @@ from ex_kernels.transformers.generation.pages import PagedCache, PageTable, wind
 from ex_kernels.transformers.generation.transfers import upload
 from ex_kernels.transformers.layers import stock_states
 from ex_kernels.transformers.layers.batch import KeysAndValues, Latents, Recurrence
+from ex_kernels.transformers.layers.decoder import Decoder
 
 _WRITE_CACHE = torch.ops.ex.write_cache.default
 _LAYERS = (DynamicLayer, _compat.DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)
@@ -47,7 +48,7 @@ def _check_layer(held: Any, layer: Any, dtype: torch.dtype, count: int, length: 
         raise Unsupported("its cache's layers differ in length")
 
 
-def cached_length(cache: Any, decoder: Any, count: int) -> int:
+def cached_length(cache: Any, decoder: Decoder, count: int) -> int:
     """The columns that it holds. Raises Unsupported unless we can both read and extend it."""
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
         raise Unsupported(f"its {type(cache).__name__} is not a plain DynamicCache or StaticCache")

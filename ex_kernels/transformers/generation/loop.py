@@ -20,6 +20,7 @@ from ex_kernels.transformers.generation.stretches import find_stretches
 from ex_kernels.transformers.generation.transcript import Transcript
 from ex_kernels.transformers.generation.transfers import upload, wait_for
 from ex_kernels.transformers.generation.workspace import Workspace, Workspaces, kept_bytes
+from ex_kernels.transformers.layers.decoder import Decoder
 
 
 def _process_groups(model: Any) -> set[Any]:
@@ -35,7 +36,7 @@ class Generation:
     def __init__(
         self,
         model: Any,
-        decoder: Any,
+        decoder: Decoder,
         ids: Tensor,
         processors: Any,
         criteria: Any,
@@ -57,7 +58,7 @@ class Generation:
     def _can_capture(self, groups: set[Any]) -> bool:
         try:
             capture.check_devices(self._devices)
-            if any("nccl" not in dist.get_backend(group) for group in groups):
+            if any("cuda:nccl" not in dist.get_backend_config(group) for group in groups):
                 raise Unsupported("only NCCL's sums can be captured")
         except Unsupported as reason:
             if any(device.type == "cuda" for device in self._devices):
@@ -68,8 +69,9 @@ class Generation:
     def run(self, workspaces: Workspaces) -> Any:
         # While a graph holds NCCL's kernels, destroy_process_group waits for ever.
         limit = kept_bytes(self._devices) if self._captures and not self._has_peers else 0
-        fingerprint = self._decoder.fingerprint() if self._captures else None
-        with (workspaces if self._captures else Workspaces()).borrow(fingerprint, self._devices, limit) as workspace:
+        decoder = self._decoder
+        shapes = decoder.dtype, decoder.vocab_size, decoder.head_device, *((x.device, x.memory) for x in decoder.layers)
+        with (workspaces if self._captures else Workspaces()).borrow(shapes, self._devices, limit) as workspace:
             transcript = self._decode(workspace, limit)
         sequences = transcript.sequences()
         wait_for(sequences.device)
@@ -104,7 +106,7 @@ class Generation:
         key = self._rows, request.sampling.kind
         if key not in workspace.samplers:
             workspace.samplers[key] = Sampler(request.sampling, self._rows, decoder.vocab_size, decoder.head_device)
-        workspace.samplers[key].begin(request.sampling, request.prompts.ids)
+        workspace.samplers[key].begin(request.sampling)
         return Context(decoder, self._stretches, self._angles, workspace, cache, workspace.samplers[key])
 
     def _decode(self, workspace: Workspace, spare_bytes: int) -> Transcript:

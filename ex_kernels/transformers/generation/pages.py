@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ex_kernels.transformers.layers.batch import KeysAndValues, Latents, Memory, Pages, Recurrence, Slots, States
+from ex_kernels.transformers.layers.layer import Layer
 
 PAGE_SIZE = 64  # which latent attention is tuned for
 MIN_PAGES = 32
@@ -87,7 +88,7 @@ def _layout(memory: Memory, dtype: torch.dtype) -> list[tuple[tuple[int, ...], t
 class PagedCache:
     """It serves one call at a time. `version` counts the times that its tensors have moved."""
 
-    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, spare_bytes: int) -> None:
+    def __init__(self, layers: Sequence[Layer], dtype: torch.dtype, spare_bytes: int) -> None:
         """Pools are rounded up to a power of two as long as that takes at most `spare_bytes`."""
         self.sites = {layer.index: _Site(layer.device, layer.memory) for layer in layers}
         self.dtype, self.version, self._spare_bytes = dtype, 0, spare_bytes

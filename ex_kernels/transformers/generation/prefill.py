@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ex_kernels.transformers.generation.context import Context, length_bound
+from ex_kernels.transformers.generation.context import Context
 from ex_kernels.transformers.generation.pages import PagedPast, count_pages, find_slots
 from ex_kernels.transformers.generation.request import Prompts
 from ex_kernels.transformers.generation.stretches import map_tensors, moved
@@ -63,47 +63,39 @@ def _pieces(starts: Sequence[int], ends: Sequence[int], size: int) -> Iterator[l
 def _describe(context: Context, prompts: Prompts, spans: list[_Span]) -> list[Tensor]:
     """On the host, in the order in which `_run_piece` names them."""
     lengths, counts = prompts.lengths, [end - start for _, start, end in spans]
-    offsets, ends = [0, *accumulate(counts)], [span.end for span in spans]
-    last_tokens = [
-        offset - 1 for offset, span in zip(offsets[1:], spans, strict=True) if span.end == lengths[span.sequence]
-    ]
-    lists = offsets, ends, [0, *accumulate(ends)], [span.sequence for span in spans], last_tokens
-    ids = torch.cat(
-        [prompts.new[sequence, start - lengths[sequence] :][: end - start] for sequence, start, end in spans]
-    )
+    sequences, ends = [span.sequence for span in spans], [span.end for span in spans]
+    offsets = [0, *accumulate(counts)]
+    last = [offsets[number + 1] - 1 for number, span in enumerate(spans) if span.end == lengths[span.sequence]]
+    lists = offsets, ends, [0, *accumulate(ends)], sequences, last
+    by_sequence = [torch.tensor(values, dtype=torch.int64, device="cpu") for values in lists]
+
+    ids = torch.cat([prompts.new[row, start - lengths[row] :][: end - start] for row, start, end in spans])
     positions = torch.cat([torch.arange(start, end, device="cpu") for _, start, end in spans])
     owners = torch.cat([torch.full((count,), owner, device="cpu") for owner, count in enumerate(counts)])
-    sequences = slice(spans[0].sequence, spans[-1].sequence + 1)
-    tables = [table.entries(count_pages(max(ends)), sequences) for table in context.cache.tables.values()]
+    rows = slice(sequences[0], sequences[-1] + 1)
+    tables = [table.entries(count_pages(max(ends)), rows) for table in context.cache.tables.values()]
     slots = [find_slots(entries, owners, positions) for entries in tables]
-    return [
-        ids,
-        positions,
-        *(torch.tensor(values, dtype=torch.int64, device="cpu") for values in lists),
-        *slots,
-        *tables,
-    ]
+    return [ids, positions, *by_sequence, *slots, *tables]
 
 
-def _run_piece(context: Context, prompts: Prompts, spans: list[_Span]) -> Tensor | None:
+def _run_piece(
+    context: Context, prompts: Prompts, spans: list[_Span], angles: dict[torch.device, dict[str, Tensor]]
+) -> Tensor | None:
     """The logits of the sequences that end in it."""
     decoder, cache = context.decoder, context.cache
-    parts = _describe(context, prompts, spans)
-    joined, sizes = torch.cat([part.flatten() for part in parts]), [part.numel() for part in parts]
+    described = _describe(context, prompts, spans)
+    joined, sizes = torch.cat([part.flatten() for part in described]), [part.numel() for part in described]
     longest, longest_new = max(span.end for span in spans), max(span.end - span.start for span in spans)
     is_first = longest_new > 1 and not any(span.start for span in spans)
-    bound = length_bound(max(prompts.lengths))
     residual: Residual | None = None
     for stretch in context.stretches:
-        ids, positions, offsets, lengths, key_offsets, state_ids, last, *rest = upload(joined, stretch.device).split(
-            sizes
-        )
+        parts = upload(joined, stretch.device).split_with_sizes(sizes)
+        ids, positions, offsets, lengths, key_offsets, state_ids, last, *rest = parts
         slots = dict(zip(cache.tables, rest, strict=False))
         tables = {window: part.view(len(spans), -1) for window, part in zip(slots, rest[len(slots) :], strict=True)}
         past = PagedPast(cache, slots, tables, lengths, key_offsets, longest, state_ids, is_first)
-        angles = context.angles.tables(bound, stretch.device, context.workspace)
         source = ids if residual is None else moved(residual, stretch.device)
-        residual = stretch.run(decoder, source, Batch(offsets, longest_new, positions, angles, past))
+        residual = stretch.run(decoder, source, Batch(offsets, longest_new, positions, angles[stretch.device], past))
     assert residual is not None
     return decoder.logits(map_tensors(lambda rows: rows.index_select(0, last), residual)) if len(last) else None
 
@@ -111,11 +103,12 @@ def _run_piece(context: Context, prompts: Prompts, spans: list[_Span]) -> Tensor
 def prefill(context: Context, prompts: Prompts, size: int) -> Tensor:
     """The logits of each sequence's last token."""
     done, logits = prompts.cached_lengths, []
+    angles = {device: context.angles.of_prompts(device) for device in context.devices}
     for spans in _pieces(prompts.cached_lengths, prompts.lengths, size):
         starts = done.copy()
         for span in spans:
             done[span.sequence] = span.end
         context.cache.reserve(starts, done)
-        if (ended := _run_piece(context, prompts, spans)) is not None:
+        if (ended := _run_piece(context, prompts, spans, angles)) is not None:
             logits.append(ended)
     return logits[0] if len(logits) == 1 else torch.cat(logits)

@@ -7,13 +7,26 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    MaxLengthCriteria,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    StoppingCriteriaList,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from ex_kernels.transformers import _compat
 from ex_kernels.transformers.common import Unsupported
 from ex_kernels.transformers.generation.exchange import cached_length
 from ex_kernels.transformers.generation.sampler import Sampling
+from ex_kernels.transformers.layers.decoder import Decoder
 
 ENDLESS = 2**30
 _SETTINGS = {
@@ -31,11 +44,11 @@ _SETTINGS = {
 _ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", "streamer"}
 _IDLE_ARGUMENTS = {"synced_gpus", "mm_token_type_ids", "mm_encoder_outputs"}  # if they are false, zero or empty
 _PROCESSORS = {  # in the order in which `sample` applies them, each with its setting
-    transformers.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
-    transformers.TemperatureLogitsWarper: ("temperature", "temperature"),
-    transformers.TopKLogitsWarper: ("top_k", "top_k"),
-    transformers.TopPLogitsWarper: ("top_p", "top_p"),
-    transformers.MinPLogitsWarper: ("min_p", "min_p"),
+    RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
+    TemperatureLogitsWarper: ("temperature", "temperature"),
+    TopKLogitsWarper: ("top_k", "top_k"),
+    TopPLogitsWarper: ("top_p", "top_p"),
+    MinPLogitsWarper: ("min_p", "min_p"),
 }
 
 
@@ -75,7 +88,7 @@ class Request(NamedTuple):
 def _other_settings() -> dict[str, Any]:
     """Every other setting that this release has, with its default."""
     defaults = _compat.generation_defaults()
-    names = vars(transformers.GenerationConfig()).keys() - _SETTINGS
+    names = vars(GenerationConfig()).keys() - _SETTINGS
     return {name: defaults.get(name) for name in sorted(names) if not name.startswith("_")}
 
 
@@ -103,22 +116,34 @@ def _tokens(ids: Tensor, vocab_size: int) -> set[int]:
     return {int(token) for token in ids.flatten().tolist() if 0 <= token < vocab_size}
 
 
-def _read_sampling(processors: Sequence[Any], draws: bool, width: int, vocab_size: int) -> Sampling:
+def _seen_tokens(ids: Tensor, ignored: Tensor | int | None, vocab_size: int) -> Tensor:
+    """`ignored` counts the first columns, which escape the penalty. Later releases give each sequence's padding."""
+    count, width = ids.shape
+    firsts = torch.as_tensor(0 if ignored is None else ignored, device="cpu").reshape(-1, 1)
+    if len(firsts) not in (1, count) or firsts.max() > width:
+        raise Unsupported("its repetition penalty ignores more than the prompts")
+    counted = (torch.arange(width, device="cpu") >= firsts) & (ids >= 0) & (ids < vocab_size)
+    return (ids + vocab_size * torch.arange(count, device="cpu")[:, None])[counted]
+
+
+def _read_sampling(processors: Sequence[Any], draws: bool, ids: Tensor, vocab_size: int) -> Sampling:
     settings: dict[str, Any] = {}
-    bans, later = set(), list(_PROCESSORS)
+    bans, later, width = set(), list(_PROCESSORS), ids.shape[1]
     for processor in processors:
         kind = type(processor)
         if kind in later:
             later = later[later.index(kind) + 1 :]
             keeps_more = getattr(processor, "min_tokens_to_keep", 1) != 1
             fills = getattr(processor, "filter_value", -torch.inf) != -torch.inf
-            if keeps_more or fills or getattr(processor, "prompt_ignore_length", None):
+            if keeps_more or fills:
                 raise Unsupported(f"its {kind.__name__} has options of its own")
             name, attribute = _PROCESSORS[kind]
             settings[name] = getattr(processor, attribute)
-        elif kind is transformers.MinLengthLogitsProcessor and settings.keys() <= {"repetition_penalty"}:
+            if kind is RepetitionPenaltyLogitsProcessor:
+                settings["seen"] = _seen_tokens(ids, processor.prompt_ignore_length, vocab_size)
+        elif kind is MinLengthLogitsProcessor and settings.keys() <= {"repetition_penalty"}:
             bans.add((processor.min_length - width, *sorted(_tokens(processor.eos_token_id, vocab_size))))
-        elif kind is transformers.MinNewTokensLengthLogitsProcessor and settings.keys() <= {"repetition_penalty"}:
+        elif kind is MinNewTokensLengthLogitsProcessor and settings.keys() <= {"repetition_penalty"}:
             steps = processor.prompt_length_to_skip + processor.min_new_tokens - width
             bans.add((steps, *sorted(_tokens(processor.eos_token_id, vocab_size))))
         else:
@@ -131,11 +156,11 @@ def _read_sampling(processors: Sequence[Any], draws: bool, width: int, vocab_siz
 
 
 def _read_stops(criteria: Sequence[Any], config: Any, width: int, vocab_size: int) -> Stops:
-    limit, tokens, others = ENDLESS, set(), transformers.StoppingCriteriaList()
+    limit, tokens, others = ENDLESS, set(), StoppingCriteriaList()
     for criterion in criteria:
-        if type(criterion) is transformers.MaxLengthCriteria:
+        if type(criterion) is MaxLengthCriteria:
             limit = min(limit, max(criterion.max_length - width, 1))
-        elif type(criterion) is transformers.EosTokenCriteria:
+        elif type(criterion) is EosTokenCriteria:
             tokens |= _tokens(criterion.eos_token_id, vocab_size)
         else:
             others.append(criterion)
@@ -172,7 +197,7 @@ def _read_prompts(ids: Tensor, config: Any, arguments: dict[str, Any], cached: i
 
 
 def read_request(
-    model: Any, decoder: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, arguments: dict[str, Any]
+    model: Any, decoder: Decoder, ids: Tensor, processors: Any, criteria: Any, config: Any, arguments: dict[str, Any]
 ) -> Request:
     _check_settings(config)
     _check_arguments(model, arguments)
@@ -182,6 +207,6 @@ def read_request(
     if not (config.return_dict_in_generate or _compat.is_callers_cache(cache)):
         cache = None
     prompts = _read_prompts(ids, config, arguments, 0 if cache is None else cached_length(cache, decoder, len(ids)))
-    sampling = _read_sampling(processors, bool(config.do_sample), ids.shape[1], decoder.vocab_size)
+    sampling = _read_sampling(processors, bool(config.do_sample), prompts.ids, decoder.vocab_size)
     stops = _read_stops(criteria, config, ids.shape[1], decoder.vocab_size)
     return Request(prompts, sampling, stops, cache, arguments.get("streamer"))

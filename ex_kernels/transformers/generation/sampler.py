@@ -21,6 +21,7 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    seen: Tensor | None = None  # what the penalty starts with, as indices into a flat [B, V]
     banned: tuple[int, ...] = ()
     banned_steps: int = 0  # the first new tokens, which may not be banned ones
 
@@ -43,11 +44,11 @@ class Sampler:
         self._banned = torch.empty(vocab_size, dtype=torch.bool, device=device) if bans else None
         self._banned_steps = 0
 
-    def begin(self, sampling: Sampling, prompts: Tensor) -> None:
+    def begin(self, sampling: Sampling) -> None:
         for name, setting in self._settings.items():
             setting.fill_(getattr(sampling, name))
-        if self._seen is not None:
-            self._seen.zero_().scatter_(1, upload(prompts, self._device), True)
+        if self._seen is not None and sampling.seen is not None:
+            self._seen.zero_().view(-1).index_fill_(0, upload(sampling.seen, self._device), True)
         if self._banned is not None:
             banned = torch.tensor(sampling.banned, dtype=torch.int64, device="cpu")
             self._banned.zero_().index_fill_(0, upload(banned, self._device), True)

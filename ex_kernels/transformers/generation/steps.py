@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ex_kernels.transformers.common import note
+from ex_kernels.transformers.generation.capture import Recorder
 from ex_kernels.transformers.generation.context import Context, length_bound
 from ex_kernels.transformers.generation.pages import PagedPast, count_pages, find_slots, power_of_two
 from ex_kernels.transformers.generation.stretches import map_tensors, moved
@@ -46,20 +47,20 @@ class _Inputs:
         }
         slots = dict(zip(windows, fields[_SLOTS:], strict=True))
         past = PagedPast(context.cache, slots, self.tables, fields[_LENGTHS], None, bound, fields[_STATE_IDS])
-        angles = context.angles.tables(bound, device, context.workspace)
+        angles = context.angles.kept(bound, device, context.workspace)
         self.batch = Batch(torch.arange(rows + 1, device=device), 1, fields[_POSITIONS], angles, past)
 
 
 class _Graph:
     """One stretch. It reads its own copy of the residual that the stretch before it left."""
 
-    def __init__(self, recorder: Any, call: Callable[[Residual | None], Any], like: Residual | None) -> None:
+    def __init__(self, recorder: Recorder, call: Callable[[Residual | None], Any], like: Residual | None) -> None:
         self._input = None if like is None else map_tensors(lambda part: part.new_empty(part.shape), like)
         self._replay, self._output = recorder.capture(partial(call, self._input))
 
     def __call__(self, residual: Residual | None) -> Any:
         for ours, given in zip(self._input or (), residual or (), strict=True):
-            if isinstance(ours, Tensor):
+            if isinstance(ours, Tensor) and isinstance(given, Tensor):
                 ours.copy_(given)
         self._replay()
         return self._output
@@ -127,7 +128,9 @@ class Steps:
         context, steps = self._context, min(self._left, BLOCK_STEPS)
         cache, workspace, ends = context.cache, context.workspace, [length + steps for length in self._lengths]
         cache.reserve(self._lengths, ends)
-        workspace.drop_stale_steps(cache)
+        workspace.follow_cache(cache)
+        if self._captures and not self._planned:  # it takes milliseconds, in which the GPU runs the prefill
+            workspace.follow_model(context.decoder.fingerprint())
         bound = length_bound(max(ends))
         key = self._rows, bound, context.angles.name(bound), context.sampler
         if key not in workspace.steps:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -9,22 +10,24 @@ import torch
 from torch import Tensor
 
 from ex_kernels.transformers.layers.batch import Batch, Residual
+from ex_kernels.transformers.layers.decoder import Decoder
+from ex_kernels.transformers.layers.layer import Layer
 
 
 class Stretch(NamedTuple):
     """The first one starts with the embedding, and the last is on the head's device. Either may have no layers."""
 
     device: torch.device
-    layers: list[Any]
+    layers: list[Layer]
 
-    def run(self, decoder: Any, source: Tensor | Residual, batch: Batch) -> Residual:
+    def run(self, decoder: Decoder, source: Tensor | Residual, batch: Batch) -> Residual:
         residual = source if isinstance(source, Residual) else decoder.embed(source)
         for layer in self.layers:
             residual = layer(residual, batch)
         return residual
 
 
-def find_stretches(decoder: Any) -> list[Stretch]:
+def find_stretches(decoder: Decoder) -> list[Stretch]:
     stretches = [Stretch(device, list(layers)) for device, layers in groupby(decoder.layers, lambda x: x.device)]
     if stretches[0].device != decoder.embed_device:
         stretches.insert(0, Stretch(decoder.embed_device, []))
@@ -33,8 +36,9 @@ def find_stretches(decoder: Any) -> list[Stretch]:
     return stretches
 
 
-def map_tensors(function: Any, residual: Residual) -> Residual:
-    return Residual(*(function(part) if isinstance(part, Tensor) else part for part in residual))
+def map_tensors(function: Callable[[Tensor], Tensor], residual: Residual) -> Residual:
+    parts: list[Any] = [function(part) if isinstance(part, Tensor) else part for part in residual]
+    return Residual(*parts)
 
 
 def moved(residual: Residual, device: torch.device) -> Residual:

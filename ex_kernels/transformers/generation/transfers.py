@@ -8,7 +8,9 @@ from torch import Tensor
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """A copy from pageable memory would first wait for all that the GPU has queued."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+    if device.type != "cuda" or values.numel() == 0:
+        return values.to(device)
+    return values.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 def wait_for(device: torch.device) -> None:

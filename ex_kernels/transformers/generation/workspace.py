@@ -36,6 +36,7 @@ class Workspace:
         self.recorders: dict[torch.device, Recorder] = {}
         self.spoiled = False  # by a capture that failed
         self._cache_version = 0
+        self._fingerprint: Hashable = None
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +47,13 @@ class Workspace:
             self.recorders[device] = Recorder(device)
         return self.recorders[device]
 
-    def drop_stale_steps(self, cache: PagedCache) -> None:
+    def follow_model(self, fingerprint: Hashable) -> None:
+        if fingerprint != self._fingerprint:
+            self._drop_steps()
+            self.angles.clear()
+            self._fingerprint = fingerprint
+
+    def follow_cache(self, cache: PagedCache) -> None:
         if cache.version != self._cache_version:
             self._cache_version = cache.version
             self._drop_steps()
@@ -78,10 +85,10 @@ class Workspaces:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def borrow(self, fingerprint: Hashable, devices: Collection[torch.device], limit: int) -> Iterator[Workspace]:
+    def borrow(self, shapes: Hashable, devices: Collection[torch.device], limit: int) -> Iterator[Workspace]:
         """Afterwards the idle caches take at most `limit` bytes. A call that fails leaves nothing behind."""
         # Memory is safe to reuse, and to free, only in the order of the stream on which it was allocated.
-        key = fingerprint, [torch.cuda.current_stream(device) for device in devices if device.type == "cuda"]
+        key = shapes, tuple(torch.cuda.current_stream(device) for device in devices if device.type == "cuda")
         with self._lock:
             workspace = self.idle.pop() if self.idle else Workspace()
         if workspace.key != key:
