@@ -7,6 +7,7 @@ those globals, in which that one name is ours. The cosines and sines stay the mo
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
@@ -61,6 +62,13 @@ def _matches(own: Callable[..., Any], copies: int) -> bool:
     return all(map(agree, _rotate(own, copies, query, key, cos, sin), theirs))
 
 
+def _count_copies(own: Callable[..., Any]) -> int:
+    copies = next((copies for copies in (2, 1) if _matches(own, copies)), None)
+    if copies is None:
+        raise Unsupported("it does not pair the two halves of a head")
+    return copies
+
+
 def _clone(function: Any, names: dict[str, Any], closure: tuple[CellType, ...] | None) -> Callable[..., Any]:
     clone = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
     clone.__kwdefaults__ = function.__kwdefaults__
@@ -84,10 +92,7 @@ def _with_our_rotary(function: Any) -> Callable[..., Any]:
     if _GLOBAL not in function.__code__.co_names:
         raise Unsupported(f"its code does not call {_GLOBAL}")
     own = function.__globals__[_GLOBAL]
-    copies = next((copies for copies in (2, 1) if _matches(own, copies)), None)
-    if copies is None:
-        raise Unsupported("it does not pair the two halves of a head")
-    names = {**function.__globals__, _GLOBAL: functools.partial(_rotate, own, copies)}
+    names = {**function.__globals__, _GLOBAL: functools.partial(_rotate, own, _count_copies(own))}
     return _clone(function, names, function.__closure__)
 
 
@@ -108,5 +113,7 @@ def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def replace_rotary(attention: nn.Module) -> None:
-    _with_our_rotary(type(attention).forward)
+    own = type(attention).forward
+    _with_our_rotary(own)
+    _count_copies(inspect.unwrap(own).__globals__[_GLOBAL])  # it may have changed since the copy was made
     replace_forward(attention, forward, None)

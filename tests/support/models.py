@@ -1,13 +1,12 @@
 """Small random transformers models of each family, and a record of the ops that they run."""
 
 import contextlib
-import copy
 import inspect
 from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaModel
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel
 
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"  # its keyword
 VOCABULARY, WINDOW = 96, 6
@@ -77,14 +76,6 @@ RELATIVES = {
     "phimoe": LOCAL_EXPERTS | {"sliding_window": WINDOW, "router_jitter_noise": 0.2, "lm_head_bias": True},
     "solar_open": {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32},
 }  # fmt: skip
-# Text models that transformers offers only inside a multimodal one.
-WRAPPED = {
-    "glm4v_moe_text": GROUPED_EXPERTS | {
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
-    },
-    "qwen3_vl_moe_text": EXPERTS | {"head_dim": 32},
-}  # fmt: skip
-VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
 
 
 def randomize(model, family):
@@ -110,15 +101,15 @@ def tiny_model(family, device="cpu", dtype=torch.float32, attention="eager", exp
     return randomize(model, family).to(device).eval()
 
 
-def tiny_wrapper(family, device="cpu", dtype=torch.float32):
-    """`tiny_model` as the text model of its multimodal one."""
-    text = SHARED | (FAMILIES | RELATIVES | WRAPPED)[family]
-    vision = None if family == "gemma4_text" else dict(VISION)
-    config = AutoConfig.for_model(family.removesuffix("_text"), text_config=copy.deepcopy(text), vision_config=vision)
-    model = AutoModelForImageTextToText.from_config(
-        config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
-    )
-    return randomize(model, family).to(device).eval()
+def in_single_parts(model):
+    """A hook has a patched model run its own layers, in which single parts are ours."""
+    for layer in model.get_decoder().layers:
+        layer.register_forward_pre_hook(look)
+    return model
+
+
+def look(module, arguments):
+    """A hook that does nothing, and can be pickled."""
 
 
 def padded_batch(device="cpu", lengths=(11, 4, 9), side="left"):

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from support.models import EXPERTS, FAMILIES, GROUPED_EXPERTS, SHARED, randomize
+from support.models import EXPERTS, FAMILIES, GROUPED_EXPERTS, RELATIVES, SHARED, randomize
 
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
@@ -33,9 +33,13 @@ WRAPPERS = {
         _ENCODER | {"num_key_value_heads": 2, "position_embedding_size": 16},
     ),
 }  # fmt: skip
+HYBRID_WRAPPERS = {
+    "qwen3_5": (RELATIVES["qwen3_5_text"], _TOWER),
+    "qwen3_5_moe": (FAMILIES["qwen3_5_moe_text"], _TOWER),
+}
 
 
 def tiny_wrapper(family, dtype=torch.float32):
-    text, vision = WRAPPERS[family]
+    text, vision = (WRAPPERS | HYBRID_WRAPPERS)[family]
     config = AutoConfig.for_model(family, text_config=SHARED | text, vision_config=dict(vision))
     return randomize(AutoModelForImageTextToText.from_config(config, dtype=dtype), family).eval()

@@ -15,7 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralAttention, Mixtr
 
 from ex_kernels.transformers import patch
 from support import matrix_dtypes
-from support.models import FAMILIES, padded_batch, recorded_ops, tiny_model
+from support.models import FAMILIES, look, padded_batch, recorded_ops, tiny_model
 from support.process import run_python
 
 ATTENTION_OPS = {"paged_attention", "flash_attn_prefill"}
@@ -52,8 +52,11 @@ def odd_inputs(kind):
 @pytest.mark.parametrize("kind", ["right", "hole", "packed", "4-D", "bidirectional"])
 def test_other_masks_are_honoured(family, kind):
     calls = assert_same_logits(patch(tiny_model(family)), tiny_model(family), **odd_inputs(kind))
-    assert calls["fused_experts"] == 2
-    assert not ATTENTION_OPS & set(calls) or (family, kind) == ("gpt_oss", "packed")  # gpt-oss ignores packing
+    if calls["fused_moe_forward"]:
+        assert (family, kind) == ("gpt_oss", "packed")  # in some releases, gpt-oss ignores packing
+    else:
+        assert calls["fused_experts"] == 2
+        assert not ATTENTION_OPS & set(calls)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
@@ -75,7 +78,7 @@ def test_gradients_come_from_the_models_own_code(family, padded, caplog):
         for each in (stock, model):
             each.train()(**inputs).logits[inputs["attention_mask"].bool()].square().mean().backward()
     assert not calls
-    for part in ("experts", "routing", "norm", *([] if family == "deepseek_v3" else ["attention", "rotary"])):
+    for part in ("layers", "experts", "routing", "norm", "attention", *([] if family == "deepseek_v3" else ["rotary"])):
         assert caplog.text.count(f"runs the model's own {part}, because gradients are needed") == 1
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-3)
@@ -123,11 +126,16 @@ def test_a_hook_keeps_what_it_saw(caplog):
 def test_the_log_names_what_was_replaced_and_left(caplog):
     with caplog.at_level(logging.INFO, "ex_kernels.transformers"):
         patch(tiny_model("deepseek_v3"))
+        patch(tiny_model("deepseek_v3", qk_rope_head_dim=8))
     assert caplog.messages == [
+        "ex_kernels replaced the norm of 1 DeepseekV3RMSNorm.",
+        "ex_kernels replaced the forward of 2 DeepseekV3DecoderLayer.",
         "ex_kernels replaced the experts of 2 DeepseekV3Experts.",
         "ex_kernels left the attention of 2 DeepseekV3Attention, because keys and values differ in head size.",
         "ex_kernels replaced the norm of 9 DeepseekV3RMSNorm.",
         "ex_kernels replaced the routing of 2 DeepseekV3TopkRouter.",
+        "ex_kernels left the forward of 2 DeepseekV3DecoderLayer, because its qk_rope_head_dim 8 is not a multiple of "
+        "16 up to 64.",
     ]
 
 
@@ -145,7 +153,7 @@ class LateEpsRMSNorm(MixtralRMSNorm):
 def test_a_norm_is_not_matched_by_its_name(kind, caplog):
     stock, model = tiny_model("mixtral"), tiny_model("mixtral")
     stock.model.norm.__class__ = model.model.norm.__class__ = kind
-    assert assert_same_logits(patch(model), stock)["rms_norm"] == 4
+    assert assert_same_logits(patch(model), stock).keys() & {"rms_norm", "fused_norm_linear"} == {"fused_norm_linear"}
     assert f"left the norm of 1 {kind.__name__}" in caplog.text
 
 
@@ -194,7 +202,7 @@ def test_an_argument_that_only_sdpa_reads(caplog):
 @pytest.mark.parametrize(
     ("family", "settings", "left", "reason"),
     [
-        ("mixtral", {"hidden_act": "relu"}, {"fused_experts"}, "not SiLU or GELU"),
+        ("mixtral", {"hidden_act": "relu"}, {"fused_experts", "fused_moe_forward"}, "not SiLU or GELU"),
         ("qwen3_moe", {"head_dim": 20}, ATTENTION_OPS, "not a multiple of 8"),
         ("cohere", {}, ATTENTION_OPS, "model type"),
         ("gpt_neox", {}, ATTENTION_OPS, "model type"),
@@ -250,7 +258,11 @@ def test_layers_offloaded_by_accelerate(family, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "model", device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "disk"
     )
-    assert assert_same_logits(patch(model), stock) == assert_same_logits(patch(tiny_model(family)), stock)
+    in_memory = patch(tiny_model(family))
+    in_memory.model.layers[1].register_forward_pre_hook(look)
+    calls = assert_same_logits(patch(model), stock)
+    assert calls == assert_same_logits(in_memory, stock)
+    assert calls["fused_moe_forward"] == calls["fused_experts"] == 1
 
 
 def test_the_vision_tower_keeps_its_attention():

@@ -30,11 +30,15 @@ def test_logits_match_and_the_4_bit_op_ran(device, matrix_dtype, family):
     group_size = 64 if family == "mixtral" else 32
     model = patch(tiny_model(family, device, matrix_dtype), int4=True, group_size=group_size)
     calls = assert_logits_match(model, stock_with_rounded_experts(family, device, matrix_dtype, group_size))
-    assert (calls["fused_experts_quantized"], calls["fused_experts"]) == (2 * len(CHUNKS), 0)
+    op = "fused_experts_quantized" if family == "deepseek_v3" else "fused_moe_forward_quantized"
+    assert {name: count for name, count in calls.items() if "experts" in name or "moe" in name} == {op: 2 * len(CHUNKS)}
 
 
-def test_each_layers_weights_are_freed_before_the_next_is_read(monkeypatch):
+@pytest.mark.parametrize("patched", [False, True])
+def test_each_layers_weights_are_freed_before_the_next_is_read(patched, monkeypatch):
     model, alive, quantize = tiny_model("qwen3_moe"), [], building.round_experts
+    if patched:
+        patch(model)
     weights = [weakref.ref(experts.gate_up_proj) for experts in experts_of(model)]
 
     def counting(*arguments):

@@ -41,7 +41,8 @@ def outcome(model):
         logits = torch.stack(model.generate(**padded_batch(), **settings).logits)
     tensors = (t for name, t in (*model.named_parameters(), *model.named_buffers()) if ".experts." in name)
     size = sum(getattr(tensor, "_local_tensor", tensor).numel() for tensor in tensors)
-    return {"logits": logits, "calls": calls["fused_experts"] + calls["fused_experts_quantized"], "size": size}
+    experts = sum(count for op, count in calls.items() if op.startswith(("fused_experts", "fused_moe_forward")))
+    return {"logits": logits, "calls": experts, "size": size, "layers": calls["rotary_and_cache"]}
 
 
 def whole(family, format=None):
@@ -114,6 +115,7 @@ def assert_shared(shares, single):
 @pytest.mark.parametrize(("family", "by", "format"), OURS)
 def test_shard_experts(ranks, family, by, format):
     assert_shared([rank[family, by, format] for rank in ranks], outcome(whole(family, format)))
+    assert [rank[family, by, format]["layers"] for rank in ranks] == [6, 6]
 
 
 @pytest.mark.parametrize(("family", "by"), PLANS)

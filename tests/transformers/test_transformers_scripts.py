@@ -14,6 +14,7 @@ pytest.importorskip("transformers.models")
 import tokenizers
 import transformers
 
+from support import tier
 from support.models import SHARED, VOCABULARY, recorded_ops, tiny_model
 from support.process import torchrun
 
@@ -56,14 +57,15 @@ def run(folder, monkeypatch, capsys):
 def test_chat_compares_a_padded_batch_with_stock(run):
     output, calls = run("examples/chat.py", "--device=cpu", "--compare", "--max-new-tokens=5", "w7", "w8 w9 w10 w11")
     assert "All 10 tokens equal those of stock transformers." in output
-    assert (calls["fused_experts"], calls["paged_attention"]) == (10 + 2, 8)  # patch tries each layer once
+    assert (calls["fused_moe_forward"], calls["paged_attention"], calls["sample"]) == (10, 8, 5)
 
 
 def test_chat_holds_a_conversation(run, device, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("w7 w8\nw9\n\nw10\n"))
     output, calls = run("examples/chat.py", "--device", device.type, "--int4", "--max-new-tokens=3")
     assert re.fullmatch(r"(> (w\d+ ?){1,3}\n){2}> ", output)
-    assert calls["fused_experts_quantized"] == 12
+    has_graph = device.type == "cuda" and tier(device) != "torch"  # whose replays launch nothing from Python
+    assert calls["fused_moe_forward_quantized"] == (8 if has_graph else 12)
 
 
 def test_perplexity(run, tmp_path):
@@ -100,7 +102,7 @@ def test_whole_model_prints_each_row(whole_model, capsys):
     output = capsys.readouterr().out
     rows = re.findall(r"^(\w+) +stock +[\d.]+ ms +patched +[\d.]+ ms +[\d.]+x$", output, re.MULTILINE)
     assert rows == ["prefill", "eager", "static", "call"]
-    assert output.count("1 x ex::fused_experts") == 3
+    assert output.count("1 x ex::fused_moe_forward") == 3
 
 
 def test_whole_model_fails_on_wrong_logits(whole_model):

@@ -17,7 +17,7 @@ import transformers
 from ex_kernels.transformers import load, patch
 from ex_kernels.transformers.layers import building
 from support.model_logits import CHUNKS, assert_logits_match, experts_of, logits_in_chunks, worst_error
-from support.models import FAMILIES, recorded_ops, tiny_model
+from support.models import FAMILIES, look, recorded_ops, tiny_model
 
 
 def logits_and_calls(model):
@@ -34,8 +34,9 @@ def through_torch_save(model):
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gpt_oss"])
 def test_a_pickle_is_as_good_as_a_copy(family, int4):
     model = patch(tiny_model(family), int4=int4, group_size=32)
+    model.model.layers[1].register_forward_pre_hook(look)
     answer, calls = logits_and_calls(model)
-    assert {"rms_norm", "rotary_embedding", "topk_softmax"} <= set(calls)
+    assert {"fused_norm_linear", "rms_norm", "rotary_embedding", "topk_softmax"} <= set(calls)
     twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), through_torch_save(model)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data.zero_()
@@ -92,7 +93,7 @@ def with_experts_in(model, dtype):
 @pytest.mark.parametrize(("family", "theirs"), [("gpt_oss", torch.bfloat16), ("mixtral", torch.float32)], ids=str)
 def test_experts_in_another_dtype_run_on_our_op(device, family, theirs, caplog):
     model = patch(with_experts_in(tiny_model(family, device, torch.float16), theirs))
-    assert assert_logits_match(model, tiny_model(family))["fused_experts"] == 2 * len(CHUNKS)
+    assert assert_logits_match(model, tiny_model(family))["fused_moe_forward"] == 2 * len(CHUNKS)
     assert caplog.messages == [
         f"ex_kernels converts the experts' weights from {str(theirs)[6:]} to float16, the dtype of the model."
     ]
@@ -117,7 +118,7 @@ def test_gpt_oss_as_transformers_unpacks_it(tmp_path):
         for dtype in (torch.float16, torch.float32)
     )
     calls = assert_logits_match(patch(model), with_experts_in(stock, torch.float32))
-    assert calls["fused_experts"] == 2 * len(CHUNKS)
+    assert calls["fused_moe_forward"] == 2 * len(CHUNKS)
 
 
 def test_experts_in_another_dtype_are_quantised_in_the_models():

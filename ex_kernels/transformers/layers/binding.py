@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ex_kernels.transformers import _compat
@@ -98,6 +98,11 @@ class Binding:
         if isinstance(state[1], str):
             raise Unsupported(state[1])
         return state[1]
+
+    def fingerprint(self) -> Hashable:
+        """Of the last `layer`, and of where its tensors lie."""
+        assert self.state is not None
+        return self.serial, *map(Tensor.data_ptr, self.state[0].tensors())
 
     def ready(self, module: nn.Module) -> Layer:
         """`layer`, for a call that is made now."""

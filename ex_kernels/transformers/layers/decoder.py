@@ -58,12 +58,8 @@ def _norm_beside_head(stack: Stack, norm: nn.Module, device: torch.device) -> nn
     return double
 
 
-def _places(module: nn.Module) -> tuple[int, ...]:
-    places = [tensor.data_ptr() for tensor in tensors_of(module)]
-    for part in module._modules.values():
-        if part is not None:
-            places += _places(part)
-    return tuple(places)
+def _places(*modules: nn.Module) -> tuple[int, ...]:
+    return tuple(tensor.data_ptr() for module in modules for tensor in tensors_of(module))
 
 
 class Decoder:
@@ -139,13 +135,11 @@ class Decoder:
         return _places(rotary), *scalings
 
     def fingerprint(self) -> Hashable:
-        """Changes whenever a graph that was captured from this model would be stale."""
-        for binding, module in zip(self._bindings, self._text.layers, strict=True):
-            binding.layer(module)
+        """Differs from an earlier decoder's if a graph that was captured from that one is stale."""
         eps = [value for value in settings_of(self._ends[1]).values() if isinstance(value, float)]
         settings = self.dtype, self._embedding_scale, self._logit_divisor, self._logit_cap, *eps
-        serials = tuple(binding.serial for binding in self._bindings)
-        return serials, settings, self._rotary_state(), tuple(map(_places, (self._text.layers, *self._ends)))
+        layers = tuple(binding.fingerprint() for binding in self._bindings)
+        return layers, settings, self._rotary_state(), _places(*self._ends)
 
 
 def find_decoder(model: nn.Module) -> Decoder:

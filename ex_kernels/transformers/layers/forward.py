@@ -41,6 +41,12 @@ def _check_options(options: dict[str, Any]) -> None:
             raise Unsupported(f"it is given {name}")
 
 
+def _needs_gradients(cache: Any) -> bool:
+    """As a tuned prefix does."""
+    held = (getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values"))
+    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in held)
+
+
 class StackForward:
     """The `forward` of a module that takes the stream in float32. It holds the module weakly, as `Stack` does."""
 
@@ -87,14 +93,14 @@ class LayerForward(StackForward):
         return is_ours and follower._compiled_call_impl is None and not has_hooks(follower)
 
     def _read(self, module: nn.Module, hidden: Tensor, options: dict[str, Any]) -> tuple[Layer, Residual, Batch]:
-        if torch.is_grad_enabled() and hidden.requires_grad:
+        cache = next((options[name] for name in _compat.CACHE_ARGUMENTS if options.get(name) is not None), None)
+        if torch.is_grad_enabled() and (hidden.requires_grad or _needs_gradients(cache)):
             raise Unsupported(NEEDS_GRADIENTS)
         layer, embeddings = self.binding.ready(module), options.get("position_embeddings")
         _check_options(options)
         is_plain = type(hidden) is Tensor and hidden.dim() == 3 and hidden.numel() and embeddings is not None
         if not is_plain or hidden.device != layer.device or hidden.dtype not in (layer.dtype, torch.float32):
             raise Unsupported("it is not given a plain batch of tokens with their positions, on its own device")
-        cache = next((options[name] for name in _compat.CACHE_ARGUMENTS if options.get(name) is not None), None)
         return layer, *read_call(layer, hidden, embeddings, options.get("attention_mask"), cache)
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ex_kernels.transformers.layers.packed import PackedModule
 _OURS = "ex_kernels."
 _KNOWN_CODE = ("transformers.", "torch.", "kernels.", _OURS)  # where the third is installed, transformers applies it
 _MODULE_STATE = {*vars(nn.Module()), "gradient_checkpointing"}
+_DESCRIBE = attrgetter("__class__", "dtype", "device")
 _SLOTS = ("forward", "_old_forward")
 
 
@@ -124,21 +126,24 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module, config: object) -> None:
-        self.parts, self.config = list(module.modules())[1:], config
-        self.seen = [dict(entry) if isinstance(entry, dict) else entry for entry in self._observe(module)]
+        everything = list(module.modules())
+        self.parts, self.kinds = everything[1:], {type(part) for part in everything}
+        self.stores = [store for part in everything for store in (part._parameters, part._buffers) if store]
+        self.tables: list[Any] = [vars(config), *map(vars, self.parts)]
+        for part in everything:
+            self.tables += (part._modules, part._forward_hooks, part._forward_pre_hooks)
+        self.copies, self.seen = [table.copy() for table in self.tables], self._observe(module)
 
-    def _observe(self, module: nn.Module) -> list[Any]:
-        outer = {name: id(value) if name in _SLOTS else value for name, value in module.__dict__.items()}
-        seen: list[Any] = [outer, self.config.__dict__, *map(vars, self.parts)]
-        for part in (module, *self.parts):
-            own, kind = part.__dict__, type(part)
-            seen += (kind, kind.forward, own["_modules"], own["_forward_hooks"], own["_forward_pre_hooks"])
-            for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-                seen.append(None if tensor is None else (type(tensor), tensor.dtype, tensor.device, tensor.shape))
-        return seen
+    def tensors(self) -> list[Tensor]:
+        return [tensor for store in self.stores for tensor in store.values() if tensor is not None]
+
+    def _observe(self, module: nn.Module) -> tuple[Any, ...]:
+        own = module.__dict__.copy()
+        forwards = [id(own.pop(slot, None)) for slot in _SLOTS] + [kind.forward for kind in self.kinds]
+        return own, forwards, type(module), list(map(type, self.parts)), list(map(_DESCRIBE, self.tensors()))
 
     def holds(self, module: nn.Module) -> bool:
         try:
-            return self._observe(module) == self.seen
+            return self.tables == self.copies and self._observe(module) == self.seen
         except (RuntimeError, ValueError):  # an attribute is an array, and another than before
             return False

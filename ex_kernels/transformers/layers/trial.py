@@ -91,17 +91,20 @@ def _masks(layer: Layer, real: Tensor, end: int) -> tuple[Tensor, Tensor]:
 
 
 def _agrees(layer: Layer, module: nn.Module, rotary: nn.Module, config: Any, generator: torch.Generator) -> bool:
-    caches = [DynamicCache(config=config) for _ in range(2)]
+    """In the step, each code also goes on from the past that the other has left."""
+    our_cache, own_cache = (DynamicCache(config=config) for _ in range(2))
     for first, end in ((0, _PROMPT), (_PROMPT, _PROMPT + 1)):
         positions = torch.arange(first, end).expand(len(_PADDING), -1)
         real = positions >= torch.tensor(_PADDING)[:, None]
         hidden, (spans, mask) = noise(generator, *real.shape, config.hidden_size), _masks(layer, real, end)
         embeddings = position_embeddings(rotary, layer.family, layer.mixer.rotary or "", positions)
-        ours = add_up(layer(*read_call(layer, hidden, embeddings, spans, caches[0]))).view(hidden.shape)
-        theirs = _run_own(module, hidden, embeddings, mask, caches[1])
-        if not (ours - theirs)[real].norm() <= _TOLERANCE * (theirs - hidden)[real].norm():
+        call = read_call(layer, hidden, embeddings, spans, copy.deepcopy(own_cache) if first else our_cache)
+        results = [add_up(layer(*call)).view(hidden.shape)]
+        if first:
+            results.append(_run_own(module, hidden, embeddings, mask, our_cache))
+        answer = _run_own(module, hidden, embeddings, mask, own_cache)
+        if not all((result - answer)[real].norm() <= _TOLERANCE * (answer - hidden)[real].norm() for result in results):
             return False
-        caches.reverse()  # each goes on from the other's past
     return True
 
 
