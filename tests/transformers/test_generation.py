@@ -10,6 +10,7 @@ pytest.importorskip("transformers.models")
 import transformers
 
 from ex_kernels.transformers import patch
+from ex_kernels.transformers.generation import prefill
 from support.generation import KINDS, STEPS, Watch, generate, new_model, our_model, shrink, stock_model, use_graphs
 from support.models import CACHE, VOCABULARY, WINDOW, padded_batch, tiny_model
 
@@ -230,6 +231,14 @@ def test_a_sliding_layer_holds_a_window_and_a_piece(watch):
     assert_same_result(ours, generate(stock_model("gpt_oss"), (120,), max_new_tokens=20), (120,))
     tables = model._ex_loop.workspaces.idle[0].cache.tables
     assert (tables[WINDOW].used, tables[0].used) == (6, 35)
+
+
+@pytest.mark.parametrize(("free", "cached", "size"), [(40, 0, 8192), (1.5, 0, 4096), (0.3, 0.3, 2048), (0, 0, 512)])
+def test_the_size_of_a_piece_follows_the_free_memory(monkeypatch, free, cached, size):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free * 2**30), 80 * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: int((5 + cached) * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 5 * 2**30)
+    assert prefill.piece_size(20000, 2048, [torch.device("cuda", 0)]) == size
 
 
 def test_frequencies_that_change_with_the_length(watch, caplog):

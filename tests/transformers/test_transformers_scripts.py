@@ -74,7 +74,7 @@ def test_perplexity(run, tmp_path):
     stock, patched, rounded = map(float, re.findall(r": ([\d.]+)\n", output))
     assert patched == pytest.approx(stock, rel=1e-4)
     assert 1e-4 < abs(rounded / stock - 1) < 0.1
-    assert (calls["fused_experts"], calls["fused_experts_quantized"]) == (2 + 6, 2)  # 6 are trials
+    assert (calls["fused_moe_forward"], calls["fused_moe_forward_quantized"]) == (2, 2)
     output, calls = run("benchmarks/perplexity.py", text, "--device=cpu", "--tokens=40", "--format", "int8", "mxfp4")
     fine, coarse = (abs(float(value) / stock - 1) for value in re.findall(r"(?:int8|mxfp4): ([\d.]+)\n", output))
     assert 0 < fine < coarse < 0.2 and calls["linear_quantized"]
