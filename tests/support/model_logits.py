@@ -66,6 +66,21 @@ def _recorded_routings(model):
         yield routings
 
 
+def copy_packed_values(model, stock):
+    """Gives `stock` the values that the packed layers of `model` stand for."""
+    for path, module in model.named_modules():
+        if hasattr(module, "packed"):
+            stock.get_submodule(path).weight.data.copy_(module.dequantize())
+    for ours, theirs in zip(experts_of(model), experts_of(stock), strict=True):
+        gate, up, down = (part.dequantize() for part in ours.projections())
+        if theirs.is_transposed:  # and interleaved
+            gate_up, down = torch.stack([gate, up], 2).flatten(1, 2).mT, down.mT
+        else:
+            gate_up = torch.cat([gate, up], 1)
+        theirs.gate_up_proj.data.copy_(gate_up)
+        theirs.down_proj.data.copy_(down)
+
+
 def _logits_with(stock, routings):
     """Rounding can tip a token to another expert. So the stock model follows these routings, if most are its own."""
     gaps, routings = [], list(routings)

@@ -22,10 +22,11 @@ NOT_TRANSFORMERS = {
     *dir(torch), *dir(torch.Tensor), *dir(nn.Module()), *dir(nn.modules.module), "_local_tensor", "_schema",
     "_asdict", "_fields", "_replace", "_old_forward", "_hf_hook",
 }  # fmt: skip
+TOP_LEVEL = set(dir(transformers))
 
 
 def is_exported(name):
-    return name in dir(transformers) and not isinstance(getattr(transformers, name), ModuleType)
+    return name in TOP_LEVEL and not isinstance(getattr(transformers, name), ModuleType)
 
 
 def is_private(name):

@@ -17,7 +17,7 @@ from ex_kernels.transformers.common import Unsupported
 from ex_kernels.transformers.layers.batch import Batch, Pages, Slots, States
 from ex_kernels.transformers.layers.decoder import find_decoder
 from ex_kernels.transformers.layers.layer import Layer
-from support.model_logits import CHUNKS, assert_logits_match, experts_of, logits_in_chunks, worst_error
+from support.model_logits import CHUNKS, assert_logits_match, copy_packed_values, logits_in_chunks, worst_error
 from support.models import FAMILIES, RELATIVES, WINDOW, padded_batch, tiny_model
 from support.wrappers import tiny_wrapper
 
@@ -150,15 +150,7 @@ def test_assisted_decoding_crops_the_cache(layer_calls):
 def test_packed_models(device, name, format, layer_calls):
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     model, stock = patch(new_model(name, device, dtype), quantize=format), new_model(name)
-    for path, module in model.named_modules():
-        if hasattr(module, "packed"):
-            stock.get_submodule(path).weight.data = module.dequantize().float().cpu()
-    for ours, theirs in zip(experts_of(model), experts_of(stock), strict=True):
-        gate, up, down = (part.dequantize().float().cpu() for part in ours.projections())
-        if theirs.is_transposed:  # and interleaved
-            theirs.gate_up_proj.data, theirs.down_proj.data = torch.stack([gate, up], 2).flatten(1, 2).mT, down.mT
-        else:
-            theirs.gate_up_proj.data, theirs.down_proj.data = torch.cat([gate, up], 1), down
+    copy_packed_values(model, stock)
     layer_calls.clear()
     assert_logits_match(model, stock)
     assert layer_calls == [0, 1] * len(CHUNKS)
