@@ -120,14 +120,27 @@ def padded_batch(device="cpu", lengths=(11, 4, 9), side="left"):
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
 
 
+class _Calls(Counter):
+    """By op. `operands` holds the address of each tensor that one was given."""
+
+    def __init__(self):
+        super().__init__()
+        self.operands = set()
+
+    @property
+    def of_packed_experts(self):
+        return self["fused_experts_quantized"] + self["fused_moe_forward_quantized"]
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls = Counter()
+        self.calls = _Calls()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "ex":
             self.calls[op.overloadpacket.__name__] += 1
+            self.calls.operands.update(given.data_ptr() for given in args if isinstance(given, torch.Tensor))
         return op(*args, **kwargs or {})
 
 

@@ -29,7 +29,7 @@ def assert_loads(checkpoint, folder, int4_layers=2, shards=1, **options):
     stock = checkpoint.stock_model()
     with recorded_ops() as calls:
         assert_like_stock(model, stock)
-    assert calls["fused_experts_quantized"] == int4_layers
+    assert calls.of_packed_experts == int4_layers
     return model
 
 

@@ -102,8 +102,9 @@ def test_every_packed_layer_stays_packed(tmp_path, device, matrix_dtype, family,
     assert {name for names in formats_of(model).values() for name in names} == {format}
     plain = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
     assert not [name for name in plain if re.search(LINEAR + "|lm_head", f"{name}.weight")]
-    assert calls["linear_quantized"] == sum(isinstance(module, QuantizedLinear) for module in model.modules())
-    assert calls["fused_experts_quantized"] == len(experts_of(model))
+    assert {m.codes.data_ptr() for m in model.modules() if isinstance(m, QuantizedLinear)} <= calls.operands
+    assert calls["fused_norm_linear"] == 2 * model.config.num_hidden_layers
+    assert calls.of_packed_experts == len(experts_of(model))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mixtral", "gpt_oss", "granitemoe", "qwen3_5_moe_text"])

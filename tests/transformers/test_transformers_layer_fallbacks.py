@@ -122,6 +122,17 @@ def test_one_narrow_trial_serves_each_kind_of_layer(monkeypatch):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+def test_the_trial_ignores_torchs_defaults(family):
+    model = tiny_model(family)
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.device("meta"), torch.inference_mode():
+            assert len(find_decoder(patch(model)).layers) == 2
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("place", ["layers.0", "layers.1", "layers.1.mlp", "layers.2", "norm"])
 def test_a_hook_sees_the_models_dtype(device, place):
     stock = tiny_model("llama", num_hidden_layers=3)

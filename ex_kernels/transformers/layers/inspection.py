@@ -132,7 +132,7 @@ class Snapshot:
         self.tables: list[Any] = [vars(config), *map(vars, self.parts)]
         for part in everything:
             self.tables += (part._modules, part._forward_hooks, part._forward_pre_hooks)
-        self.copies, self.seen = [table.copy() for table in self.tables], self._observe(module)
+        self.copies, self.seen = list(map(dict, self.tables)), self._observe(module)
 
     def tensors(self) -> list[Tensor]:
         return [tensor for store in self.stores for tensor in store.values() if tensor is not None]

@@ -87,7 +87,7 @@ def _masks(layer: Layer, real: Tensor, end: int) -> tuple[Tensor, Tensor]:
     window, length = layer.memory.window if isinstance(layer.memory, KeysAndValues) else 0, real.shape[1]
     dropped = max(0, end - length - (window - 1)) if window else 0  # by a sliding cache
     spans = make_spans(len(real), [max(0, start - dropped) for start in _PADDING], end - dropped, window, real.device)
-    return spans, torch.where(dense_mask(spans, length, end - dropped), 0.0, -1e30).float()
+    return spans, (dense_mask(spans, length, end - dropped).float() - 1) * 1e30
 
 
 def _agrees(layer: Layer, module: nn.Module, rotary: nn.Module, config: Any, generator: torch.Generator) -> bool:
