@@ -3,33 +3,18 @@
 #pragma once
 
 #include "activation/gating.cuh"
+#include "core/any_floats.cuh"
 #include "core/vector.cuh"
 #include "fused/inputs.h"
 
 namespace ex {
 
-// A chunk of a norm's weight, of any dtype.
-class WeightChunk {
- public:
-  EX_DEVICE void load(const NormWeight& weight, int chunk) {
-    const bool wide = weight.dtype == DType::kFloat32;
-    const uint4* source = static_cast<const uint4*>(weight.data) + (wide ? 2 * chunk : chunk);
-    words_[0] = source[0];
-    if (wide) words_[1] = source[1];
-  }
-
-  EX_DEVICE void multiply(const NormWeight& weight, float factor, float (&values)[8]) const {
-    with_float_type(weight.dtype, [&](auto zero) {
-      Vector<decltype(zero), 8> own;
-      own.load(reinterpret_cast<const decltype(zero)*>(words_));
+EX_DEVICE void apply_norm(const NormWeight& weight, const AnyFloats& chunk, float factor, float (&values)[8]) {
+  float own[8];
+  chunk.unpack(weight.values.dtype, own);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = values[i] * factor * (own[i] + weight.offset);
-    });
-  }
-
- private:
-  uint4 words_[2] = {};
-};
+  for (int i = 0; i < 8; ++i) values[i] = values[i] * factor * (own[i] + weight.offset);
+}
 
 EX_DEVICE float sum_of_squares(const float (&values)[8]) {
   float sum = 0.0f;
@@ -78,8 +63,8 @@ EX_DEVICE void normalize_rows(const ResidualNorm& p, int64_t first_row, int rows
   const int64_t row = first_row + own_row;
   const int threads = row_warps * kWarpSize, first = own_row < rows ? threadIdx.x - own_row * threads : p.chunks;
   ResidualChunk<T> held;
-  WeightChunk weight;
-  if (first < p.chunks) held.load(p, row, first), weight.load(p.weight, first);
+  AnyFloats weight;
+  if (first < p.chunks) held.load(p, row, first), weight.load(p.weight.values, 8 * first);
   meanwhile();
 
   float total[8];
@@ -101,10 +86,10 @@ EX_DEVICE void normalize_rows(const ResidualNorm& p, int64_t first_row, int rows
   const float factor = inverse_rms(p.weight, squares);
 #pragma unroll 1
   for (int chunk = first; chunk < p.chunks; chunk += threads) {
-    if (chunk != first) held.load(p, row, chunk), weight.load(p.weight, chunk), held.add_up(p, total);
+    if (chunk != first) held.load(p, row, chunk), weight.load(p.weight.values, 8 * chunk), held.add_up(p, total);
     const int64_t place = 8 * (row * p.chunks + chunk);
     if (publishes) rounded<float>(total).store(p.total + place);
-    weight.multiply(p.weight, factor, total);
+    apply_norm(p.weight, weight, factor, total);
     const Vector<T, 8> normed = rounded<T>(total);
     if (publishes) normed.store(static_cast<T*>(p.normed) + place);
     store(own_row, chunk, normed);
@@ -119,7 +104,7 @@ class GatedChunk {
     head_ = p.x.head<T>(row, head, 0);
     x_.load(head_ + 8 * in_head);
     gate_.load(p.gate.head<T>(row, head, 0) + 8 * in_head);
-    if (p.weight.data) weight_.load(p.weight, in_head);
+    if (p.weight.values) weight_.load(p.weight.values, 8 * in_head);
     if (p.row_gate) row_gate_ = load_float(p.row_gate, row);
   }
 
@@ -128,7 +113,7 @@ class GatedChunk {
     float values[8], gates[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = x_[i], gates[i] = gate_[i];
-    if (p.weight.data) weight_.multiply(p.weight, inverse_rms(p.weight, head_squares(p, values)), values);
+    if (p.weight.values) apply_norm(p.weight, weight_, inverse_rms(p.weight, head_squares(p, values)), values);
     if (p.gating) {
       apply_gating<8>(p.gating, gates, values);
     } else {
@@ -163,7 +148,7 @@ class GatedChunk {
 
   const T* head_ = nullptr;
   Vector<T, 8> x_, gate_;
-  WeightChunk weight_;
+  AnyFloats weight_;
   float row_gate_ = 0.0f;
 };
 

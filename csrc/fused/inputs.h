@@ -10,8 +10,7 @@
 namespace ex {
 
 struct NormWeight {
-  const void* data = nullptr;
-  DType dtype = DType::kFloat32;
+  FloatView values;
   int width = 0;  // without the padding
   float eps = 0.0f, offset = 0.0f;
 };

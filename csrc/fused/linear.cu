@@ -38,8 +38,7 @@ struct StagedEntry : DenseEntry {
 
 // No kernel of a step touches a norm's weight, so it would come from memory.
 EX_DEVICE void prefetch(const NormWeight& weight) {
-  const int offset = threadIdx.x * 128, bytes = weight.width * (weight.dtype == DType::kFloat32 ? 4 : 2);
-  if (offset < bytes) ptx::prefetch_l2(static_cast<const char*>(weight.data) + offset);
+  if (32 * threadIdx.x < weight.width) ptx::prefetch_l2(AnyFloats::address(weight.values, 32 * threadIdx.x));
 }
 
 template <typename Mma, typename F>

@@ -30,7 +30,7 @@ class Readable {
   const Tensor& operator()(const Tensor& tensor) { return kept_.emplace_back(with_whole_chunks(call_, tensor)); }
 
   NormWeight norm_weight(const Tensor& weight, double eps, double offset) {
-    return {(*this)(weight).data(), weight.dtype(), static_cast<int>(weight.size(0)), static_cast<float>(eps),
+    return {(*this)(weight).floats(), static_cast<int>(weight.size(0)), static_cast<float>(eps),
             static_cast<float>(offset)};
   }
 
