@@ -95,6 +95,8 @@ def create_mask(
         starts = _left_padding(attention_mask, batch_size, kv_offset, q_offset + q_length)
     if window is None or (attention_mask is not None and starts is None):
         return _compat.sdpa_mask(*arguments, **{**options, "allow_is_causal_skip": False})
-    if unchanged and q_length == kv_length and not any(starts or ()) and (window == 0 or window >= kv_length):
+    # Gemma 4's layers that share keys may be given only the last queries, which no mask at all would misplace.
+    is_whole = q_length == kv_length and not getattr(options["config"], "num_kv_shared_layers", 0)
+    if unchanged and is_whole and not any(starts or ()) and (window == 0 or window >= kv_length):
         return None  # if attention falls back, as in training, sdpa keeps its fast path
     return make_spans(batch_size, starts, q_offset + (q_length - kv_offset), window, options.get("device", "cpu"))

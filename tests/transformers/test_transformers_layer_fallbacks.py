@@ -235,6 +235,8 @@ def test_gemma_4_with_embeddings_for_each_layer(caplog):
     settings["layer_types"] = ["sliding_attention", "full_attention"] * 2
     stock, model = (tiny_model("gemma4_text", **settings) for _ in range(2))
     assert our_layers_in(patch(model), stock) == 0
+    with torch.no_grad():
+        torch.testing.assert_close(*(m(**INPUTS, logits_to_keep=3).logits for m in (model, stock)), atol=1e-4, rtol=0)
     assert ["it takes embeddings of its own" in line for line in lines_on_layers(caplog)] == [True]
 
 
