@@ -136,7 +136,7 @@ def test_experts_that_float16_cannot_hold_are_left(caplog):
     with caplog.at_level(logging.INFO, "ex_kernels.transformers"):
         patch(model)
     assert f"left the experts of 1 MixtralExperts, because {reason}" in caplog.text
-    assert "replaced the experts of 1 MixtralExperts" in caplog.text
+    assert "replaced the forward of 1 MixtralDecoderLayer" in caplog.text
     assert {p.dtype for p in experts_of(model)[1].parameters()} == {torch.bfloat16}
 
 
