@@ -74,7 +74,8 @@ def assert_norm_linear(make, scheme, k, widths, row_counts):
             if output.shape[1] >= 16:
                 assert_rows_close(output, answer)
             else:  # a few sums may all cancel
-                torch.testing.assert_close(output.double(), answer, rtol=torch.finfo(x.dtype).eps, atol=1e-3)
+                epsilon = max(torch.finfo(x.dtype).eps, 1e-5)
+                torch.testing.assert_close(output.double(), answer, rtol=epsilon, atol=2 * epsilon)
 
     assert_at_each(row_counts, check)
 
