@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ex_kernels.transformers import _compat
+from ex_kernels.transformers import _compat, _compat_batching
 from ex_kernels.transformers.common import Unsupported, note
 from ex_kernels.transformers.generation.loop import Generation
 from ex_kernels.transformers.generation.workspace import Workspaces
@@ -67,6 +67,7 @@ def _offering(method: Callable[..., Any], search: str | None) -> Callable[..., A
 def _wrap_decoding_methods() -> None:
     """Once in a process. A model that is not marked goes straight through."""
     _compat.wrap_decoding_methods(_offering)
+    _compat_batching.wrap_manager_factory()
 
 
 def install(model: nn.Module) -> None:

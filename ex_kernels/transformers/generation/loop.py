@@ -19,7 +19,7 @@ from ex_kernels.transformers.generation.sampler import Sampler
 from ex_kernels.transformers.generation.stretches import find_stretches
 from ex_kernels.transformers.generation.transcript import Transcript
 from ex_kernels.transformers.generation.transfers import upload, wait_for
-from ex_kernels.transformers.generation.workspace import Workspace, Workspaces, kept_bytes
+from ex_kernels.transformers.generation.workspace import Workspace, Workspaces, cache_shapes, kept_bytes
 from ex_kernels.transformers.layers.decoder import Decoder
 
 
@@ -69,8 +69,7 @@ class Generation:
     def run(self, workspaces: Workspaces) -> Any:
         # While a graph holds NCCL's kernels, destroy_process_group waits for ever.
         limit = kept_bytes(self._devices) if self._captures and not self._has_peers else 0
-        decoder = self._decoder
-        shapes = decoder.dtype, decoder.vocab_size, decoder.head_device, *((x.device, x.memory) for x in decoder.layers)
+        shapes = cache_shapes(self._decoder)
         with (workspaces if self._captures else Workspaces()).borrow(shapes, self._devices, limit) as workspace:
             transcript = self._decode(workspace, limit)
         sequences = transcript.sequences()

@@ -62,9 +62,15 @@ class PageTable:
                     self.used += 1
                 row.append(self._free.pop())
 
-    def entries(self, width: int, sequences: slice = slice(None)) -> Tensor:
+    def release(self, sequence: int) -> None:
+        """Frees its pages, and leaves its row to a new sequence."""
+        self._free += self._rows[sequence][self._first[sequence] :]
+        self._rows[sequence], self._first[sequence] = [], 0
+
+    def entries(self, width: int, sequences: slice | list[int] = slice(None)) -> Tensor:
         """The block tables, on the host."""
-        return torch.tensor([row[:width] + [0] * (width - len(row)) for row in self._rows[sequences]], device="cpu")
+        rows = self._rows[sequences] if isinstance(sequences, slice) else [self._rows[number] for number in sequences]
+        return torch.tensor([row[:width] + [0] * (width - len(row)) for row in rows], device="cpu")
 
 
 def find_slots(entries: Tensor, sequences: Tensor, positions: Tensor) -> Tensor:
@@ -83,6 +89,10 @@ def _layout(memory: Memory, dtype: torch.dtype) -> list[tuple[tuple[int, ...], t
     if isinstance(memory, Latents):
         return [((PAGE_SIZE, memory.rank + memory.rotary_size), dtype)]
     return [(memory[:2], dtype), (memory[2:], torch.float32)]
+
+
+def page_bytes(memory: Memory, dtype: torch.dtype) -> int:
+    return sum(torch.Size(shape).numel() * kind.itemsize for shape, kind in _layout(memory, dtype))
 
 
 class PagedCache:
@@ -133,10 +143,9 @@ class PagedCache:
         group = self._groups[window]
         if self._size(group) >= pages:
             return
-        layouts = (part for index in group for part in _layout(self.sites[index].memory, self.dtype))
-        page_bytes = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in layouts)
+        group_bytes = sum(page_bytes(self.sites[index].memory, self.dtype) for index in group)
         size = max(power_of_two(pages), MIN_PAGES)
-        if size * page_bytes > self._spare_bytes // len(self._groups):
+        if size * group_bytes > self._spare_bytes // len(self._groups):
             step = max(power_of_two(pages) // 16, 1)
             size = -(-pages // step) * step
         self._allocate(group, size, keep)

@@ -35,6 +35,18 @@ def _uniform(inputs: Tensor) -> Tensor:
     return inputs[..., _UNIFORM, :].view(torch.float32)[..., : inputs.shape[-1]]
 
 
+def plan_steps(positions: Tensor, state_ids: Tensor, tables: Sequence[Tensor], rows: int) -> Tensor:
+    """`[step, field, row]` on the host, for `positions [step, sequence]`. Rows of padding read and write nothing."""
+    steps, count = positions.shape
+    plan = torch.zeros(steps, _SLOTS + len(tables), rows, dtype=torch.int64, device="cpu")
+    plan[:, _STATE_IDS] = plan[:, _SLOTS:] = -1
+    real = plan[:, :, :count]
+    real[:, _POSITIONS], real[:, _LENGTHS], real[:, _STATE_IDS] = positions, positions + 1, state_ids
+    for field, entries in enumerate(tables, _SLOTS):
+        real[:, field] = find_slots(entries, torch.arange(count, device="cpu"), positions)
+    return plan
+
+
 class _Inputs:
     """All that a step reads on one device, at fixed addresses."""
 
@@ -73,6 +85,18 @@ class _Step:
         self.inputs = {device: _Inputs(context, rows, bound, device) for device in context.devices}
         self._graphs: dict[int, _Graph] = {}
 
+    def load_tables(self, tables: Sequence[Tensor]) -> None:
+        for device, inputs in self.inputs.items():
+            for kept, entries in zip(inputs.tables.values(), tables, strict=True):
+                kept[: len(entries), : entries.shape[1]] = upload(entries, device)
+
+    def load(self, tokens: Tensor, plan: Tensor, tables: Sequence[Tensor]) -> None:
+        """All the inputs of one step. `tokens` lies with the embeddings, and the others on the host."""
+        self.load_tables(tables)
+        for device, inputs in self.inputs.items():
+            inputs.fields.copy_(upload(plan, device))
+        self.inputs[tokens.device].fields[_IDS, : len(tokens)] = tokens
+
     def _run_stretch(self, context: Context, number: int, residual: Residual | None) -> Any:
         stretch = context.stretches[number]
         inputs = self.inputs[stretch.device]
@@ -102,6 +126,13 @@ class _Step:
         return result
 
 
+def find_step(context: Context, rows: int, bound: int) -> _Step:
+    key, kept = (rows, bound, context.angles.name(bound), context.sampler), context.workspace.steps
+    if key not in kept:
+        kept[key] = _Step(context, rows, bound)
+    return kept[key]
+
+
 class Steps:
     """Up to `limit` steps of one call, for sequences that start with these lengths."""
 
@@ -111,16 +142,9 @@ class Steps:
         self._planned = self._next = 0
 
     def _plan(self, steps: int, tables: Sequence[Tensor]) -> Tensor:
-        """Rows of padding have no keys, and write nothing."""
         count = len(self._lengths)
-        sequences = torch.arange(count, device="cpu")
         positions = torch.tensor(self._lengths, device="cpu") + torch.arange(steps, device="cpu")[:, None]
-        plan = torch.zeros(steps, _SLOTS + len(tables), self._rows, dtype=torch.int64, device="cpu")
-        plan[:, _STATE_IDS] = plan[:, _SLOTS:] = -1
-        real = plan[:, :, :count]
-        real[:, _POSITIONS], real[:, _LENGTHS], real[:, _STATE_IDS] = positions, positions + 1, sequences
-        for field, entries in enumerate(tables, _SLOTS):
-            real[:, field] = find_slots(entries, sequences, positions)
+        plan = plan_steps(positions, torch.arange(count, device="cpu"), tables, self._rows)
         _uniform(plan)[:, :count] = self._context.sampler.draw(steps, count)
         return plan.flatten(1)[:, count:].contiguous()
 
@@ -131,17 +155,11 @@ class Steps:
         workspace.follow_cache(cache)
         if self._captures and not self._planned:  # it takes milliseconds, in which the GPU runs the prefill
             workspace.follow_model(context.decoder.fingerprint())
-        bound = length_bound(max(ends))
-        key = self._rows, bound, context.angles.name(bound), context.sampler
-        if key not in workspace.steps:
-            workspace.steps[key] = _Step(context, self._rows, bound)
-        self._step: _Step = workspace.steps[key]
+        self._step = find_step(context, self._rows, length_bound(max(ends)))
         tables = [table.entries(count_pages(max(ends))) for table in cache.tables.values()]
         plan = self._plan(steps, tables)
         self._plans = {device: upload(plan, device) for device in self._step.inputs}
-        for device, inputs in self._step.inputs.items():
-            for kept, entries in zip(inputs.tables.values(), tables, strict=True):
-                kept[: len(entries), : entries.shape[1]] = upload(entries, device)
+        self._step.load_tables(tables)
         self._lengths, self._left, self._planned, self._next = ends, self._left - steps, steps, 0
 
     def run(self, tokens: Tensor, frozen: Tensor | None) -> tuple[Tensor, Tensor]:

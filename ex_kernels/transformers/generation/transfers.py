@@ -22,7 +22,7 @@ class Download:
     """A tensor on its way to the host. `result` waits for it, and not for the work that was queued after it."""
 
     def __init__(self, values: Tensor) -> None:
-        self._values = values.to("cpu", non_blocking=True)  # into pinned memory
+        self._values = values.to("cpu", non_blocking=True, copy=True)  # into pinned memory
         self._arrived = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
 
     def result(self) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ex_kernels.transformers.generation.capture import Recorder
 from ex_kernels.transformers.generation.pages import PagedCache
 from ex_kernels.transformers.generation.sampler import Sampler
+from ex_kernels.transformers.layers.decoder import Decoder
 
 KEPT_SHARE = 16  # a model keeps caches of at most one part in this many of its GPUs' memory
 KEPT_STEPS = 32  # in a workspace
@@ -22,6 +23,11 @@ KEPT_WORKSPACES = 4  # calls that overlap have one each
 def kept_bytes(devices: Collection[torch.device]) -> int:
     gpus = [device for device in devices if device.type == "cuda"]
     return sum(torch.cuda.get_device_properties(device).total_memory for device in gpus) // KEPT_SHARE
+
+
+def cache_shapes(decoder: Decoder) -> Hashable:
+    """Decoders that agree in it can use the same workspace."""
+    return decoder.dtype, decoder.vocab_size, decoder.head_device, *((x.device, x.memory) for x in decoder.layers)
 
 
 class Workspace:

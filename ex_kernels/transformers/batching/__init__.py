@@ -1,0 +1,1 @@
+"""Runs the batches that transformers' continuous batching schedules."""
