@@ -1,4 +1,4 @@
-"""Perplexity of a model on the start of a text file: stock, patched and with 4-bit experts, or in weight formats."""
+"""Perplexity of a model on the start of a text file: stock, patched, with quantised weights or with an 8-bit cache."""
 
 from __future__ import annotations
 
@@ -10,6 +10,28 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ex_kernels.quant import FORMATS
 from ex_kernels.transformers import load, patch
+from ex_kernels.transformers.generation import pages
+from ex_kernels.transformers.layers.batch import Batch
+from ex_kernels.transformers.layers.decoder import find_decoder
+
+
+def cached_logits(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
+    """Of every token, with keys and values that are read back from the paged cache, as `generate` reads them."""
+    decoder, length, device = find_decoder(model), len(ids), ids.device
+    cache = pages.PagedCache(decoder.layers, decoder.dtype, 0)
+    cache.begin([length], length, ())
+    cache.reserve([0], [length])
+    positions, offsets = torch.arange(length, device=device), torch.tensor([0, length], device=device)
+    tables = {window: table.entries(pages.count_pages(length)).to(device) for window, table in cache.tables.items()}
+    slots = {window: pages.find_slots(entries, offsets[:1], positions) for window, entries in tables.items()}
+    past = pages.PagedPast(cache, slots, tables, offsets[1:], offsets, length, offsets[:1])
+    batch, residual = (
+        Batch(offsets, length, positions, decoder.angles(length, length, device), past),
+        decoder.embed(ids),
+    )
+    for layer in decoder.layers:
+        residual = layer(residual, batch)
+    return decoder.logits(residual)
 
 
 def main() -> None:
@@ -19,6 +41,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--group-size", type=int, nargs="+", choices=[32, 64, 128], default=[128, 32])
     parser.add_argument("--format", nargs="+", choices=sorted(FORMATS), help="measure load(quantize=FORMAT) instead")
+    parser.add_argument("--cache-dtype", choices=["fp8"], help="measure patch(cache_dtype=...) instead")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     if not arguments.text.is_file():
@@ -38,6 +61,15 @@ def main() -> None:
         with torch.inference_mode():
             print(f"{name}: {model(ids, labels=ids).loss.exp():.4f}", flush=True)
 
+    if arguments.cache_dtype:
+        if arguments.format:
+            parser.error("--cache-dtype and --format each measure one cost alone; pass one")
+        model = load(arguments.model, dtype=dtype, device_map=arguments.device)
+        with torch.inference_mode():
+            logits = cached_logits(patch(model, cache_dtype=arguments.cache_dtype), ids[0])
+            loss = torch.nn.functional.cross_entropy(logits[:-1].float(), ids[0, 1:])
+        print(f"{arguments.cache_dtype} cache: {loss.exp():.4f}")
+        return
     if arguments.format:
         for format in arguments.format:
             report(format, load(arguments.model, dtype=dtype, device_map=arguments.device, quantize=format))

@@ -177,10 +177,13 @@ class _Processor(ContinuousBatchProcessor):
 
     def prepare_next_batch(self) -> bool:
         scheduler = self.scheduler
-        with self._arrivals:
-            pass  # requests that are added together are scheduled together
         if self._update_tp_group_state():
             return False
+        if self._arrivals.locked() and self.distributed_helper.tp_size == 1:
+            with self._arrivals:
+                pass  # requests that are added together are scheduled together, so a call repeats its batches
+            if self._update_tp_group_state():
+                return False
         scheduler.clear_cancelled_requests()
         self._was_empty = not scheduler.active_requests
         if self._was_empty:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ex_kernels.transformers import _compat, generation
 from ex_kernels.transformers.attention import UNKNOWN_MODEL, head_obstacle
+from ex_kernels.transformers.cache_dtype import check_cache_dtype, narrow_caches
 from ex_kernels.transformers.common import NAME, Unsupported, logger
 from ex_kernels.transformers.expert_storage import check_convertible, convert, input_dtype, lay_out_rows
 from ex_kernels.transformers.experts import find_experts, is_experts, is_sharded, read_experts
@@ -141,7 +142,14 @@ def _note_unshared_experts(model: nn.Module) -> None:
         )  # fmt: skip
 
 
-def patch(model: Model, *, int4: bool = False, group_size: int = 128, quantize: str | None = None) -> Model:
+def patch(
+    model: Model,
+    *,
+    int4: bool = False,
+    group_size: int = 128,
+    quantize: str | None = None,
+    cache_dtype: str | None = None,
+) -> Model:
     """Switch a loaded model's decoder layers to our ops, in place, and return it.
 
     A layer or a call that ours cannot compute exactly, such as one that needs gradients, runs the model's own layer,
@@ -153,11 +161,15 @@ def patch(model: Model, *, int4: bool = False, group_size: int = 128, quantize: 
         int4: Also quantise the experts to 4 bits, which frees their 16-bit weights.
         group_size: The weights that share a scale: 32, 64 or 128. "mxfp4" and "nvfp4" have their own.
         quantize: "int4", "int8", "fp8", "mxfp4" or "nvfp4" rounds the experts and the decoder layers' linear layers.
+        cache_dtype: "fp8" has `generate` and `generate_batch` cache keys and values in 8 bits, from now on.
     """
     if not isinstance(model, nn.Module) or not any(isinstance(module, PreTrainedModel) for module in model.modules()):
         raise TypeError(f"patch: model has type {type(model).__name__}, but needs a transformers model")
     if int4 and quantize is not None:
         raise ValueError("patch: int4=True rounds the experts alone, and quantize the linear layers too; pass one")
+    check_cache_dtype("patch", cache_dtype)
+    if cache_dtype is not None:
+        narrow_caches(model)
     report = _Report()
     release_layers(model)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):

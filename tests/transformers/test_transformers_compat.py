@@ -1,4 +1,4 @@
-"""Private names of transformers are in _compat.py alone, and a release that lacks one is refused in a sentence."""
+"""Private names of transformers are in _compat*.py alone, and a release that lacks one is refused in a sentence."""
 
 import ast
 import importlib.util
@@ -54,7 +54,7 @@ def private_names(source):
 
 
 def test_only_compat_touches_private_names():
-    files = [path for path in HOOK.rglob("*.py") if path.name not in ("_compat.py", "_version.py")]
+    files = [path for path in HOOK.rglob("*.py") if not path.name.startswith(("_compat", "_version"))]
     assert len(files) > 10
     assert [(path.name, name) for path in files for name in private_names(path.read_text())] == []
 

@@ -13,6 +13,7 @@ from ex_kernels.transformers.batching.choice import Chooser
 from ex_kernels.transformers.batching.forward import ForwardRunner
 from ex_kernels.transformers.batching.paged import PagedRunner
 from ex_kernels.transformers.batching.seats import Seats, Span
+from ex_kernels.transformers.cache_dtype import note_if_narrowed
 from ex_kernels.transformers.common import Unsupported, note
 from ex_kernels.transformers.generation import capture, pages, steps
 from ex_kernels.transformers.generation.context import Angles
@@ -98,6 +99,7 @@ class Engine:
             self._runner, self.seats, self.batch_tokens = _paged(model, options)
         except Unsupported as reason:
             _note_turns(model, reason)
+            note_if_narrowed(model)
             self._runner, self.seats = ForwardRunner(model), Seats(1, ENDLESS, ENDLESS)
             self.batch_tokens = options.batch_tokens or ENDLESS
         self.vocab_size: int = model.config.get_text_config().vocab_size

@@ -84,6 +84,7 @@ class PagedRunner:
     ) -> tuple[Tensor | None, Tensor | None]:
         count = len(spans)
         rows = steps.padded_rows(count) if self._captures else count
+        context.workspace.limit_steps()
         step = steps.find_step(context, rows, length_bound(longest))
         positions, seats = _on_host([span.start for span in spans]), _on_host([span.seat for span in spans])
         step.load(carried, steps.plan_steps(positions[None], seats, tables, rows)[0], tables)

@@ -11,6 +11,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from ex_kernels._checks import FLOATS
+from ex_kernels.transformers.cache_dtype import check_cache_dtype
+from ex_kernels.transformers.checkpoint.cache_scales import read_cache_scales
 from ex_kernels.transformers.checkpoint.config import BUILDING, empty_model, read_config
 from ex_kernels.transformers.checkpoint.devices import ArgumentError, Budget, DeviceMap, choose_dtype
 from ex_kernels.transformers.checkpoint.errors import CheckpointError
@@ -48,6 +50,7 @@ def _load(
     max_memory: Budget,
     rounding: Rounding | None = None,
     only_experts: bool = False,
+    cache_dtype: str | None = None,
 ) -> PreTrainedModel:
     if (settings := files.read_json("config.json")) is None:
         raise CheckpointError(f"{files.name} has no config.json")
@@ -65,12 +68,13 @@ def _load(
         filling = Filling(model, Reader(files.name, tensors, scheme), rounding, not only_experts)
         if only_experts and not any(layer.is_packed for layer in filling.experts.values()):
             raise CheckpointError(f"{files.name} has no 4-bit experts; call load, which takes such a model too")
+        read_cache_scales(model, tensors, filling.keys, are_used=cache_dtype is not None)
         placement = filling.fill(device_map, max_memory, "Loading 4-bit weights" if only_experts else "Loading weights")
     if generation is not None:
         model.generation_config = generation
     placement.dispatch(model.eval().requires_grad_(False))
     with BUILDING:
-        return patch(model)
+        return patch(model, cache_dtype=cache_dtype)
 
 
 def load(
@@ -81,6 +85,7 @@ def load(
     max_memory: Budget = None,
     quantize: str | None = None,
     group_size: int | None = None,
+    cache_dtype: str | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
@@ -99,12 +104,14 @@ def load(
         quantize: "int4", "int8", "fp8", "mxfp4" or "nvfp4" rounds the decoder layers' 16-bit linear layers and experts
             as they are read.
         group_size: With `quantize`, as for `ex_kernels.quantize`.
+        cache_dtype: "fp8" caches keys and values in 8 bits, with the checkpoint's scales if it has them.
 
     `revision`, `cache_dir`, `token` and `local_files_only` go to the Hub's client.
 
     Raises:
         CheckpointError: A file, tensor or setting is damaged, missing or unsupported. The message names it.
     """
+    check_cache_dtype("load", cache_dtype)
     if quantize is not None:
         check_rounding("load", quantize, group_size)
     elif group_size is not None:
@@ -113,7 +120,8 @@ def load(
         name_or_folder, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
     )
     try:
-        return _load(files, dtype, device_map, max_memory, None if quantize is None else Rounding(quantize, group_size))
+        rounding = None if quantize is None else Rounding(quantize, group_size)
+        return _load(files, dtype, device_map, max_memory, rounding, cache_dtype=cache_dtype)
     except ArgumentError as error:
         raise ValueError(f"load: {error}") from None
 

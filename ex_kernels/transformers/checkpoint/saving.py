@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from ex_kernels.quant.convert.compressed import to_compressed_tensors
 from ex_kernels.transformers import _compat
+from ex_kernels.transformers.cache_dtype import attention_modules, published_scales
 from ex_kernels.transformers.checkpoint.files import ADDITIONS, INDEX
 from ex_kernels.transformers.checkpoint.names import PublishedNames
 from ex_kernels.transformers.checkpoint.schemes import ADDITIONS_KEY, ADDITIONS_VERSION, COMPRESSED
@@ -62,6 +63,10 @@ class _Export:
         for name, tensor in self.state.items():
             if name.rpartition(".")[0] not in packed and name not in self.omitted:
                 yield self.names.key(name), tensor
+        for name, module in attention_modules(self.model):
+            if scales := published_scales(module):
+                prefix = self.names.key(f"{name}.self_attn.o_proj.weight").removesuffix("o_proj.weight")
+                yield from zip((f"{prefix}k_scale", f"{prefix}v_scale"), torch.tensor(scales).float(), strict=True)
         for name, module in packed.items():
             if isinstance(module, QuantizedLinear):
                 key = self.names.key(f"{name}.weight")

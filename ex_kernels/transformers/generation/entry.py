@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ex_kernels.transformers import _compat, _compat_batching
+from ex_kernels.transformers.cache_dtype import note_if_narrowed
 from ex_kernels.transformers.common import Unsupported, note
 from ex_kernels.transformers.generation.loop import Generation
 from ex_kernels.transformers.generation.workspace import Workspaces
@@ -36,6 +37,7 @@ class DecodeLoop:
 def _admit(model: Any, search: str | None, args: tuple[Any, ...], arguments: dict[str, Any]) -> Generation | None:
     processors, criteria, config = (arguments.pop(name, None) for name in _RESOLVED)
     if config is not None and config.compile_config is not None and not config.disable_compile:
+        note_if_narrowed(model)
         return None  # the caller asks for torch.compile
     decoder = None
     try:
@@ -47,6 +49,7 @@ def _admit(model: Any, search: str | None, args: tuple[Any, ...], arguments: dic
         return Generation(model, decoder, args[0], processors, criteria, config, arguments)
     except Unsupported as reason:
         note(f"ex_kernels leaves generate of {type(model).__name__} to transformers' loop, because {reason}.")
+    note_if_narrowed(model)
     if decoder is not None:
         config.disable_compile = True  # our layers need no compiler; the config is this call's own copy
     return None

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from ex_kernels.transformers import _compat
+from ex_kernels.transformers.cache_dtype import note_stock_cache
 from ex_kernels.transformers.common import Unsupported
 from ex_kernels.transformers.generation import pages
 from ex_kernels.transformers.generation.pages import PagedCache, PageTable, window_of
@@ -91,6 +92,17 @@ def _keys_and_values(paged: PagedCache, index: int) -> Sequence[Tensor]:
     return tensors[0][:, None].tensor_split([memory.rank], 3) if isinstance(memory, Latents) else tensors
 
 
+def _scales(memory: KeysAndValues | Latents) -> tuple[float, float]:
+    return (memory.scales if isinstance(memory, KeysAndValues) else None) or (1.0, 1.0)
+
+
+def _gather(pool: Tensor, page: Tensor, row: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    if pool.dtype == dtype:
+        return pool[page, :, row]
+    note_stock_cache()
+    return pool.view(torch.uint8)[page, :, row].view(pool.dtype).float().mul_(scale).to(dtype)
+
+
 def _slots(table: PageTable, padding: Sequence[int], first: int, end: int, device: torch.device) -> Tensor:
     """Those of columns `first` to `end - 1`, `[B, n]`. Padding has -1."""
     positions = torch.arange(first, end, device="cpu") - torch.tensor(padding, device="cpu")[:, None]
@@ -113,9 +125,10 @@ def read_cache(cache: Any, paged: PagedCache, padding: Sequence[int], columns: i
         held, table = cache.layers[index], paged.tables[window_of(memory)]
         size = min(columns, held.keys.shape[2])  # a sliding layer has the last ones
         wanted = min(size, table.window or size)
-        for ours, theirs in zip(_keys_and_values(paged, index), (held.keys, held.values), strict=True):
+        pools = _keys_and_values(paged, index)
+        for ours, theirs, scale in zip(pools, (held.keys, held.values), _scales(memory), strict=True):
             rows = theirs[:, :, size - wanted : size].transpose(1, 2).flatten(0, 1)
-            _WRITE_CACHE(rows, ours, slots_of(table, columns - wanted, device))
+            _WRITE_CACHE(rows, ours, slots_of(table, columns - wanted, device), scale)
 
 
 def extend_cache(cache: Any, paged: PagedCache, padding: Sequence[int], first: int, end: int) -> None:
@@ -139,6 +152,9 @@ def extend_cache(cache: Any, paged: PagedCache, padding: Sequence[int], first: i
         start = max(first, end - table.window) if table.window else first
         if start > first:  # the sliding layer only counts these
             shapes = [(count, pool.shape[1], start - first, pool.shape[3]) for pool in pools]
-            cache.update(*(pools[0].new_zeros(()).expand(shape) for shape in shapes), index)
+            cache.update(*(pools[0].new_zeros((), dtype=paged.dtype).expand(shape) for shape in shapes), index)
         page, row, is_padding = places(table, start, device)
-        cache.update(*(pool[page, :, row].masked_fill_(is_padding, 0).transpose(1, 2) for pool in pools), index)
+        parts = (
+            _gather(pool, page, row, scale, paged.dtype) for pool, scale in zip(pools, _scales(memory), strict=True)
+        )
+        cache.update(*(part.masked_fill_(is_padding, 0).transpose(1, 2) for part in parts), index)

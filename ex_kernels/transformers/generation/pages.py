@@ -85,6 +85,7 @@ class _Site(NamedTuple):
 def _layout(memory: Memory, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of one page, or one slot, in each of a layer's tensors."""
     if isinstance(memory, KeysAndValues):
+        dtype = torch.float8_e4m3fn if memory.scales else dtype
         return [((memory.heads, PAGE_SIZE, size), dtype) for size in (memory.key_size, memory.value_size)]
     if isinstance(memory, Latents):
         return [((PAGE_SIZE, memory.rank + memory.rotary_size), dtype)]
@@ -181,7 +182,9 @@ class PagedPast(NamedTuple):
         window = window_of(self.cache.sites[layer].memory)
         prepare(Slots(keys, values, self.slots[window]))
         tables = self.tables[window]
-        if self.is_first_piece:  # prefill reads packed keys faster than pages, and an empty table stands for them
+        # Prefill reads packed keys faster than pages, and an empty table stands for them. They are not rounded to 8
+        # bits, though, and an answer must not depend on where its prompt was cut.
+        if self.is_first_piece and keys.dtype == key.dtype:
             keys, values, tables = key, value, tables[:0]
         return Pages(keys, values, tables, self.lengths, self.offsets, self.longest)
 

@@ -64,6 +64,11 @@ class Workspace:
             self._cache_version = cache.version
             self._drop_steps()
 
+    def limit_steps(self) -> None:
+        """For a borrower that stays for long. Each step holds its logits."""
+        if len(self.steps) > KEPT_STEPS:
+            self._drop_steps()
+
     def _drop_steps(self) -> None:
         self.steps.clear()
         for recorder in self.recorders.values():

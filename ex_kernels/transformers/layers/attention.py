@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ex_kernels.transformers.attention import head_obstacle
+from ex_kernels.transformers.cache_dtype import cache_scales
 from ex_kernels.transformers.common import Unsupported, child
 from ex_kernels.transformers.families import Family
 from ex_kernels.transformers.layers.batch import Batch, KeysAndValues, Pages, Slots
@@ -43,7 +44,7 @@ class Attention:
         self.projections = tuple(linear for name in _PROJECTIONS if (linear := child(module, name)) is not None)
         self.heads = self.output.in_features // size
         kv_heads = self.heads // module.num_key_value_groups
-        self.memory = KeysAndValues(kv_heads, size, size, _window(config, index, family))
+        self.memory = KeysAndValues(kv_heads, size, size, _window(config, index, family), cache_scales(module))
         self.rotary = config.layer_types[index] if family.angles_by_layer_type else ""
         self.is_joined = "qkv_proj" in module._modules
         self.clip = config.clip_qkv if family.clips_qkv else None
@@ -54,7 +55,7 @@ class Attention:
 
     def _split(self, projected: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries, keys and values by head, and the output's gate."""
-        family, (kv_heads, size, _, _), tokens = self.family, self.memory, projected[0].shape[0]
+        family, (kv_heads, size, *_), tokens = self.family, self.memory, projected[0].shape[0]
         if self.is_joined:
             projected = projected[0].split([self.heads * size, kv_heads * size, kv_heads * size], 1)
         if family.qk_norm == "all heads":
@@ -69,6 +70,10 @@ class Attention:
         if family.output_gate == "sigmoid":
             return query[..., :size], key, value, query[..., size:]
         return query, key, value, projected[3] if family.output_gate == "softplus" else None
+
+    def _scales(self, keys: Tensor) -> dict[str, float]:
+        scales = self.memory.scales
+        return {"k_scale": scales[0], "v_scale": scales[1]} if scales and keys.element_size() == 1 else {}
 
     def _remember(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Pages:
         family, norms = self.family, self.norms
@@ -85,6 +90,7 @@ class Attention:
         def prepare(slots: Slots | None) -> None:
             if slots is not None:
                 options.update(key_cache=slots.keys, value_cache=slots.values, slot_mapping=slots.slots)
+                options.update(self._scales(slots.keys))
             _ROTARY_AND_CACHE(*heads, angles, halves, **options)
 
         return batch.past.append(self.index, key, value, prepare)
@@ -96,11 +102,13 @@ class Attention:
             _DECODE(
                 out, query, keys, pages.values, self.memory.heads, scale, pages.tables, pages.lengths, keys.shape[2],
                 pages.longest, window_left=window_left, softcap=self.softcap, sinks=sinks, kv_starts=pages.starts,
+                **self._scales(keys),
             )  # fmt: skip
         else:
             _PREFILL(
                 query, keys, pages.values, out, pages.tables, batch.offsets, pages.offsets, batch.longest,
                 pages.longest, scale, True, window_left, softcap=self.softcap, sinks=sinks, kv_starts=pages.starts,
+                **self._scales(keys),
             )  # fmt: skip
         return out
 

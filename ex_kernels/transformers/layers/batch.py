@@ -19,6 +19,7 @@ class KeysAndValues(NamedTuple):
     key_size: int
     value_size: int
     window: int = 0
+    scales: tuple[float, float] | None = None  # of keys and values, if a cache of ours is to hold them in 8 bits
 
 
 class Latents(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ex_kernels.transformers.cache_dtype import note_stock_cache
 from ex_kernels.transformers.common import Unsupported
 from ex_kernels.transformers.layers import stock_states
 from ex_kernels.transformers.layers.angles import angle_table
@@ -74,6 +75,8 @@ class _StockPast:
         prepare(None)
         key, value = (rows.unflatten(0, (self.count, self.length)).transpose(1, 2) for rows in (key, value))
         if self.cache is not None:
+            if isinstance(self.memory, KeysAndValues) and self.memory.scales:
+                note_stock_cache()
             key, value = self.cache.update(key, value, layer)
         return self._pages(key, value)
 

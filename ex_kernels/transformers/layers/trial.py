@@ -37,7 +37,8 @@ def kind_of(reference: nn.Module, layer: Layer) -> Hashable:
         [item for item in settings_of(module).items() if item[0] not in ("config", "layer_idx")]
         for module in reference.modules()
     ]
-    return repr(reference), repr(settings), layer.memory, layer.mixer.rotary
+    memory = layer.memory._replace(scales=None) if isinstance(layer.memory, KeysAndValues) else layer.memory
+    return repr(reference), repr(settings), memory, layer.mixer.rotary
 
 
 def _narrowed(config: Any, family: Family) -> Any:
