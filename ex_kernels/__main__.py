@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 import torch
 
 from ex_kernels import _info, verify
+from ex_kernels._model_options import add_chat_options, add_serve_options
 from ex_kernels.bench.options import add_options as add_bench_options
 
 
@@ -42,6 +44,20 @@ def _run_bench(options: argparse.Namespace) -> int:
     return command.run(options)
 
 
+def _run_with_model(options: argparse.Namespace) -> int:
+    try:
+        if problem := _info.torch_problem(options.device):
+            raise RuntimeError(problem)
+        command = importlib.import_module(f"ex_kernels.transformers.commands.{options.command}")
+        command.run(options)
+    except KeyboardInterrupt:
+        return 130
+    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
+        print(f"{options.command}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return the exit status."""
     shared = argparse.ArgumentParser(add_help=False)
@@ -57,9 +73,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("info", _run_info, "print versions, built targets and the tier in use"),
         ("verify", _run_verify, "check every op against an independent answer; exit with 1 on a mismatch"),
         ("bench", _run_bench, "time each family of ops against PyTorch on this GPU"),
+        ("chat", _run_with_model, "chat with a model in the terminal"),
+        ("serve", _run_with_model, "serve a model through the OpenAI API"),
     ):
         commands.add_parser(name, parents=[shared], help=purpose, description=purpose).set_defaults(run=run)
     add_bench_options(commands.choices["bench"])
+    add_chat_options(commands.choices["chat"])
+    add_serve_options(commands.choices["serve"])
     options = parser.parse_args(arguments)
     return options.run(options)
 

@@ -13,9 +13,11 @@ import sys
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ex_kernels.transformers
+from ex_kernels.transformers.commands.chat import converse
+from ex_kernels.transformers.commands.settings import Settings
 
 Conversation = list[dict[str, str]]
 
@@ -42,15 +44,6 @@ def answer(model: Any, tokenizer: Any, conversations: list[Conversation], **opti
     return tokens[:, inputs["input_ids"].shape[1] :]
 
 
-def converse(model: Any, tokenizer: Any, max_new_tokens: int) -> None:
-    conversation: Conversation = []
-    while print("> ", end="", flush=True) or (line := sys.stdin.readline().strip()):
-        conversation.append({"role": "user", "content": line})
-        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        (tokens,) = answer(model, tokenizer, [conversation], max_new_tokens=max_new_tokens, streamer=streamer)
-        conversation.append({"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)})
-
-
 def main() -> None:
     arguments = parse_arguments()
     logging.basicConfig(format="%(message)s")
@@ -65,7 +58,7 @@ def main() -> None:
     ex_kernels.transformers.patch(model, int4=arguments.int4)
 
     if not batch:
-        return converse(model, tokenizer, arguments.max_new_tokens)
+        return converse(model, tokenizer, Settings(arguments.max_new_tokens, temperature=0))
     tokens = answer(model, tokenizer, batch, max_new_tokens=arguments.max_new_tokens)
     print(*tokenizer.batch_decode(tokens, skip_special_tokens=True), sep="\n\n")
     if stock is not None:

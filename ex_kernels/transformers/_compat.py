@@ -197,6 +197,9 @@ def is_callers_cache(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
+def cache_argument() -> str:
+    return next(name for name in CACHE_ARGUMENTS if name in GenerateDecoderOnlyOutput.__dataclass_fields__)
+
+
 def generation_output(sequences: Any, scores: Any, logits: Any, cache: Any) -> Any:
-    name = next(name for name in CACHE_ARGUMENTS if name in GenerateDecoderOnlyOutput.__dataclass_fields__)
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{name: cache})
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{cache_argument(): cache})

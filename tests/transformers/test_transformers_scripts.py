@@ -65,7 +65,7 @@ def test_chat_holds_a_conversation(run, device, monkeypatch):
     output, calls = run("examples/chat.py", "--device", device.type, "--int4", "--max-new-tokens=3")
     assert re.fullmatch(r"(> (w\d+ ?){1,3}\n){2}> ", output)
     has_graph = device.type == "cuda" and tier(device) != "torch"  # whose replays launch nothing from Python
-    assert calls["fused_moe_forward_quantized"] == (8 if has_graph else 12)
+    assert calls["fused_moe_forward_quantized"] == (12 if has_graph else 16)
 
 
 def test_perplexity(run, tmp_path):

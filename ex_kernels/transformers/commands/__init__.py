@@ -1,0 +1,1 @@
+"""`python -m ex_kernels chat` and `serve`."""
