@@ -7,9 +7,11 @@ from ex_kernels import _extension
 from ex_kernels._extension import Tier, device_tier
 from ex_kernels.attention import flash_attn_prefill, paged_attention
 from ex_kernels.cache import reshape_and_cache, write_cache
+from ex_kernels.expert_cache import fetch_experts
 from ex_kernels.fused import fused_gated_linear, fused_norm_linear, gated_linear, norm_linear, residual_norm
 from ex_kernels.gemm import group_gemm, hgemm, moe_expert_gemm, moe_expert_gemm_tcu
 from ex_kernels.grouped_routing import grouped_topk
+from ex_kernels.host_memory import map_host_memory
 from ex_kernels.int4 import Int4Weight, quantize_int4
 from ex_kernels.int4.ops import fused_experts_int4, fused_moe_forward_int4
 from ex_kernels.latent import latent_attention
@@ -39,6 +41,7 @@ __all__ = [
     "Tier",
     "causal_conv1d",
     "device_tier",
+    "fetch_experts",
     "flash_attn_prefill",
     "fused_add_rms_norm",
     "fused_experts",
@@ -60,6 +63,7 @@ __all__ = [
     "latent_attention",
     "linear",
     "linear_quantized",
+    "map_host_memory",
     "merge_attention",
     "moe_align_block_size",
     "moe_combine_result",

@@ -16,10 +16,11 @@ from ex_kernels.transformers.common import NAME
 from ex_kernels.transformers.experts import experts_forward
 from ex_kernels.transformers.generation import release_memory
 from ex_kernels.transformers.masks import create_mask
+from ex_kernels.transformers.offload.model import expert_reads
 from ex_kernels.transformers.patching import patch
 from ex_kernels.transformers.sharding import shard_experts
 
-__all__ = ["CheckpointError", "load", "load_int4", "patch", "release_memory", "shard_experts"]
+__all__ = ["CheckpointError", "expert_reads", "load", "load_int4", "patch", "release_memory", "shard_experts"]
 
 ExpertsInterface.register(NAME, experts_forward)
 AttentionInterface.register(NAME, attention_forward)

@@ -53,13 +53,15 @@ def _given(device_map: DeviceMap) -> dict[str, torch.device]:
     return {"": _as_device("cpu" if device_map is None else device_map)}
 
 
+def planned_gpus(device_map: DeviceMap, max_memory: Budget) -> list[torch.device]:
+    """Those that a plan may use. Other device maps have none."""
+    gpus = range(torch.cuda.device_count()) if max_memory is None else max_memory
+    return [_as_device(index) for index in gpus if isinstance(index, int)] if device_map in _PLANS else []
+
+
 def choose_dtype(asked: object, configured: object, device_map: DeviceMap, max_memory: Budget) -> torch.dtype:
     """Packed layers have no other code to fall back on, so every device must take the dtype."""
-    if device_map in _PLANS:
-        gpus = range(torch.cuda.device_count()) if max_memory is None else max_memory
-        devices = {_as_device(index) for index in gpus if isinstance(index, int)}
-    else:
-        devices = set(_given(device_map).values())
+    devices = planned_gpus(device_map, max_memory) if device_map in _PLANS else _given(device_map).values()
     automatic = asked in (None, "auto")
     dtype = configured if automatic else getattr(torch, asked, asked) if isinstance(asked, str) else asked
     if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:

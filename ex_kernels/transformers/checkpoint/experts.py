@@ -111,6 +111,13 @@ class ExpertLayer:
         """Those of the module that this class loads."""
         return {source.parameter for source in self.sources}
 
+    @property
+    def order_bytes(self) -> int:
+        """The most that act-order adds to the placeholder's size: an index of each input, for gate and for up."""
+        hidden = self._place(self.module, _Source("down_proj", slice(None), [])).shape[1]
+        may_reorder = any(self.reader.may_reorder(source.keys[0]) for source in self.matrices)
+        return 2 * self.count * hidden * torch.int64.itemsize if may_reorder else 0
+
     def placeholder(self) -> nn.Module:
         if not self.is_packed and self.rounding is None:
             return self.module

@@ -14,12 +14,15 @@ from ex_kernels.transformers.checkpoint.devices import ArgumentError, Budget, De
 from ex_kernels.transformers.checkpoint.experts import ExpertLayer
 from ex_kernels.transformers.checkpoint.linears import LinearLayer, Rounding
 from ex_kernels.transformers.checkpoint.names import match_names
+from ex_kernels.transformers.checkpoint.offloading import Offloading
 from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.common import logger
 from ex_kernels.transformers.experts import find_experts, is_experts
 from ex_kernels.transformers.layers.building import is_router, roundable_linears
 from ex_kernels.transformers.layers.experts import QuantizedExperts, SplitExperts
 from ex_kernels.transformers.layers.linear import QuantizedLinear
+from ex_kernels.transformers.offload.budget import ExpertMemory
+from ex_kernels.transformers.offload.module import HostExperts
 
 
 class Filling:
@@ -76,19 +79,27 @@ class Filling:
             del tied[target]
             self.model.config.tie_word_embeddings = self.model.config.get_text_config().tie_word_embeddings = False
 
-    def fill(self, device_map: DeviceMap, max_memory: Budget, description: str) -> Placement:
+    def fill(
+        self, device_map: DeviceMap, max_memory: Budget, description: str, expert_memory: ExpertMemory | None = None
+    ) -> Placement:
         model, layers = self.model, self.experts | self.linears
         self._untie_packed()
         for name, layer in layers.items():
             model.set_submodule(name, layer.placeholder())
-        placement, blanks = Placement(model, device_map, max_memory), model.state_dict(keep_vars=True)
+        offloading = None
+        if expert_memory is not None and any(find_experts(model)):
+            offloading = Offloading(model, self.experts, expert_memory, device_map, max_memory)
+        placement = offloading.placement if offloading else Placement(model, device_map, max_memory)
+        blanks = model.state_dict(keep_vars=True)
         sizes = {name: blanks[name].nbytes for name in self.keys}
         sizes |= {name: sum(t.nbytes for t in model.get_submodule(name).state_dict().values()) for name in layers}
         loaded: dict[tuple[str, torch.device], Tensor] = {}  # tied weights share one
         with _compat.tqdm(total=sum(sizes.values()), desc=description, unit="B", unit_scale=True) as progress:
             for name, size in sizes.items():
                 device = placement.device_of(name)
-                if name in layers:
+                if offloading and offloading.takes(name):
+                    offloading.load(name)
+                elif name in layers:
                     model.set_submodule(name, layers[name].load(device))
                 else:
                     if (place := (self.keys[name], device)) not in loaded:
@@ -105,12 +116,13 @@ class Filling:
 
 
 def _note_slow_layers(model: nn.Module) -> None:
+    modules = [(name, m.layer.module if isinstance(m, HostExperts) else m) for name, m in model.named_modules()]
     gathering = [
-        name for name, module in model.named_modules()
+        name for name, module in modules
         if (isinstance(module, QuantizedLinear) and module.order is not None)
         or (isinstance(module, QuantizedExperts) and module.w13_order is not None)
     ]  # fmt: skip
-    split = [name for name, module in model.named_modules() if isinstance(module, SplitExperts)]
+    split = [name for name, module in modules if isinstance(module, SplitExperts)]
     for names, cause in (
         (gathering, "the checkpoint is in act-order, so their inputs are gathered on each call"),
         (split, "their gate and up differ in act-order or in format, so they run step by step"),

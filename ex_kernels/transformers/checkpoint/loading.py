@@ -23,6 +23,8 @@ from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.checkpoint.schemes import read_scheme
 from ex_kernels.transformers.checkpoint.tensors import Tensors
 from ex_kernels.transformers.layers.building import check_rounding
+from ex_kernels.transformers.offload.budget import ExpertMemory, read_expert_memory
+from ex_kernels.transformers.offload.model import guard_host_experts, take_turns
 from ex_kernels.transformers.patching import patch
 
 
@@ -51,6 +53,7 @@ def _load(
     rounding: Rounding | None = None,
     only_experts: bool = False,
     cache_dtype: str | None = None,
+    expert_memory: ExpertMemory | None = None,
 ) -> PreTrainedModel:
     if (settings := files.read_json("config.json")) is None:
         raise CheckpointError(f"{files.name} has no config.json")
@@ -69,12 +72,16 @@ def _load(
         if only_experts and not any(layer.is_packed for layer in filling.experts.values()):
             raise CheckpointError(f"{files.name} has no 4-bit experts; call load, which takes such a model too")
         read_cache_scales(model, tensors, filling.keys, are_used=cache_dtype is not None)
-        placement = filling.fill(device_map, max_memory, "Loading 4-bit weights" if only_experts else "Loading weights")
+        description = "Loading 4-bit weights" if only_experts else "Loading weights"
+        placement = filling.fill(device_map, max_memory, description, expert_memory)
     if generation is not None:
         model.generation_config = generation
     placement.dispatch(model.eval().requires_grad_(False))
     with BUILDING:
-        return patch(model, cache_dtype=cache_dtype)
+        patch(model, cache_dtype=cache_dtype)
+    guard_host_experts(model)
+    take_turns(model)
+    return model
 
 
 def load(
@@ -86,6 +93,7 @@ def load(
     quantize: str | None = None,
     group_size: int | None = None,
     cache_dtype: str | None = None,
+    expert_memory: int | str | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
@@ -105,6 +113,8 @@ def load(
             as they are read.
         group_size: With `quantize`, as for `ex_kernels.quantize`.
         cache_dtype: "fp8" caches keys and values in 8 bits, with the checkpoint's scales if it has them.
+        expert_memory: The most that routed experts take on each GPU, in bytes or as "8GiB". The others wait in host
+            memory. "auto" is what a GPU has free beside the other weights, a cache and scratch.
 
     `revision`, `cache_dir`, `token` and `local_files_only` go to the Hub's client.
 
@@ -121,7 +131,8 @@ def load(
     )
     try:
         rounding = None if quantize is None else Rounding(quantize, group_size)
-        return _load(files, dtype, device_map, max_memory, rounding, cache_dtype=cache_dtype)
+        budget = None if expert_memory is None else read_expert_memory(expert_memory)
+        return _load(files, dtype, device_map, max_memory, rounding, cache_dtype=cache_dtype, expert_memory=budget)
     except ArgumentError as error:
         raise ValueError(f"load: {error}") from None
 

@@ -125,6 +125,10 @@ class Reader:
         """One of a claimed weight's matrices, on the meta device."""
         return self._packed[key].blank
 
+    def may_reorder(self, key: str) -> bool:
+        """Whether a claimed weight lists its inputs' groups, so that it may be in act-order."""
+        return key in self._packed and "group_index" in self._packed[key].parts
+
     def check_leftovers(self, whole_modules: Iterable[str], ignored: Iterable[str]) -> None:
         """Refuse a tensor that would change a layer we use, or one of `whole_modules`. Warn of the others."""
         layers, prefixes = {key.rpartition(".")[0] for key in self._claimed}, tuple(f"{m}." for m in whole_modules)

@@ -18,6 +18,7 @@ from ex_kernels.transformers.layers.norms import RmsNorm
 from ex_kernels.transformers.layers.projections import gated_project, project
 from ex_kernels.transformers.layers.routing import ROUTINGS
 from ex_kernels.transformers.norms import eps_of
+from ex_kernels.transformers.offload.module import HostExperts
 from ex_kernels.transformers.routers import renormalizes
 
 _TOPK_SOFTMAX = torch.ops.ex.topk_softmax.default
@@ -57,7 +58,7 @@ class Experts:
         self.module, self.topk = module, topk
         self.is_packed, self.is_share = isinstance(module, PackedExperts), "_ex_group" in vars(module)
         can_route = not self.is_packed or (isinstance(module, QuantizedExperts) and module.w13_order is None)
-        self.routes = can_route and not self.is_share
+        self.routes = module.routes if isinstance(module, HostExperts) else can_route and not self.is_share
         if topk > MAX_TOPK:
             raise Unsupported(f"a token has more than {MAX_TOPK} experts")
         if not self.is_packed:

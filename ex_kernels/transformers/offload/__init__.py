@@ -1,0 +1,1 @@
+"""Experts that wait in host memory, behind a cache on the GPU."""
