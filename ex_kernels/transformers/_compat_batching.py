@@ -275,6 +275,20 @@ def _read_choice(config: Any, processors: Any, gives_logprobs: bool) -> tuple[Ch
     return choice._replace(**{_WARPERS[type(each)]: getattr(each, _WARPERS[type(each)]) for each in processors}), None
 
 
+class _WithFullAttention:
+    """The model as the manager's constructor sees it, which refuses kinds of layers that its own cache lacks."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.config = model, copy.copy(model.config.get_text_config())
+        vars(self.config)["layer_types"] = ["full_attention"] * self.config.num_hidden_layers
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def eval(self) -> _WithFullAttention:
+        return self
+
+
 class Manager(ContinuousBatchingManager):
     """What `init_continuous_batching` gives for a patched model."""
 
@@ -284,7 +298,9 @@ class Manager(ContinuousBatchingManager):
         plain, for_stock = copy.copy(generation_config), copy.copy(config)
         plain.repetition_penalty, for_stock.per_request_processors = None, False  # we do both ourselves
         plain.eos_token_id = -1 if plain.eos_token_id is None else plain.eos_token_id
-        super().__init__(model, plain, for_stock, hints)
+        stand_in: Any = _WithFullAttention(model.eval())
+        super().__init__(stand_in, plain, for_stock, hints)
+        self.model = model
         self._use_prefix_sharing = False
         self.arrivals = threading.Lock()
         self.choice, process = _read_choice(

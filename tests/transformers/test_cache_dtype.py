@@ -1,6 +1,8 @@
 """`cache_dtype="fp8"`: the paged cache holds 8 bits, with a checkpoint's scales, and the log names what does not."""
 
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,6 +94,18 @@ def test_scales_outlast_a_load_without_them_and_a_save(tmp_path):
     model.save_pretrained(tmp_path / "second")
     again = patch(load(tmp_path / "second"), cache_dtype="fp8")
     assert [cache_scales(layer.self_attn) for layer in again.model.layers] == [(1, 1), (0.25, 0.25)]
+
+
+def test_the_perplexity_benchmark_reads_its_keys_from_the_cache():
+    cached_logits = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/perplexity.py"))["cached_logits"]
+    model, ids = new_model("gpt_oss", CPU), padded_batch()["input_ids"][0]
+    with torch.inference_mode():
+        answer, wide = stock_model("gpt_oss")(ids[None]).logits[0], cached_logits(model, ids)
+    patch(model, cache_dtype="fp8")
+    with torch.inference_mode():
+        narrow = cached_logits(model, ids)
+    torch.testing.assert_close(wide, answer, rtol=0, atol=1e-3)
+    assert 2e-3 < ((narrow - answer).norm(dim=1) / answer.norm(dim=1)).median() < 0.12
 
 
 def test_bad_values_are_refused(tmp_path):
