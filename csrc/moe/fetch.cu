@@ -15,6 +15,7 @@ constexpr int kLoads = 4;  // that a thread has in flight
 constexpr int kChunkUnits = kCopyThreads * kLoads;
 constexpr int kMaxAge = 1 << 30;
 constexpr int kHits = 0, kMisses = 1;
+constexpr int kNotNamed = -2, kNotCached = -1;  // in place of an expert's line
 static_assert(sizeof(uint4) == kFetchUnit);
 
 // A hit is read from its line. A miss is also written to its line, unless that is -1.
@@ -28,13 +29,12 @@ struct Moves {
 };
 
 // By one warp. `victims` has the lines that may be replaced, in order, and then -1.
-EX_DEVICE void list_moves(const FetchParams& p, const Moves& moves, const bool* named, const int* line_of,
-                          const int16_t* victims) {
+EX_DEVICE void list_moves(const FetchParams& p, const Moves& moves, const int* line_of, const int16_t* victims) {
   const unsigned lanes_before = (1u << lane_index()) - 1;
   int hits = 0, misses = 0;
   for (int first = 0; first < p.experts; first += 32) {
     const int expert = first + lane_index();
-    const bool wanted = expert < p.experts && named[expert], hit = wanted && line_of[expert] >= 0;
+    const bool wanted = expert < p.experts && line_of[expert] != kNotNamed, hit = wanted && line_of[expert] >= 0;
     const unsigned hit_lanes = __ballot_sync(~0u, hit), miss_lanes = __ballot_sync(~0u, wanted && !hit);
     if (hit) {
       moves.lists[hits + __popc(hit_lanes & lanes_before)] = {expert, line_of[expert]};
@@ -54,22 +54,19 @@ EX_DEVICE void list_moves(const FetchParams& p, const Moves& moves, const bool* 
 }
 
 __global__ void __launch_bounds__(kLookupThreads, 1) look_up_experts_kernel(const FetchParams p, const Moves moves) {
-  __shared__ bool named[kMaxExperts];
   __shared__ int line_of[kMaxExperts];
   __shared__ int staleness[kMaxExperts];  // by line; -1 if this call needs it
   __shared__ int16_t victims[kMaxExperts];
-  for (int expert = threadIdx.x; expert < p.experts; expert += kLookupThreads) {
-    named[expert] = false, line_of[expert] = -1;
-  }
+  for (int expert = threadIdx.x; expert < p.experts; expert += kLookupThreads) line_of[expert] = kNotNamed;
   __syncthreads();
   ptx::begin_kernel();
   for (int slot = threadIdx.x; slot < p.slots; slot += kLookupThreads) {
-    if (const int expert = p.ids.in_range(slot, p.experts); expert >= 0) named[expert] = true;
+    if (const int expert = p.ids.in_range(slot, p.experts); expert >= 0) atomicMax(line_of + expert, kNotCached);
   }
   __syncthreads();
   for (int line = threadIdx.x; line < p.lines; line += kLookupThreads) {
     const int expert = p.held.in_range(line, p.experts), age = p.ages.clamped(line, 0, kMaxAge);
-    const bool needed = expert >= 0 && named[expert];
+    const bool needed = expert >= 0 && line_of[expert] != kNotNamed;
     if (needed) atomicMax(line_of + expert, line);
     staleness[line] = needed ? -1 : expert < 0 ? kMaxAge + 1 : age;
     victims[line] = -1;
@@ -85,7 +82,7 @@ __global__ void __launch_bounds__(kLookupThreads, 1) look_up_experts_kernel(cons
     victims[rank] = static_cast<int16_t>(line);
   }
   __syncthreads();
-  if (threadIdx.x < 32) list_moves(p, moves, named, line_of, victims);
+  if (threadIdx.x < 32) list_moves(p, moves, line_of, victims);
 }
 
 // Hits and misses have blocks of their own (y), so that copies within the GPU do not wait for the bus.

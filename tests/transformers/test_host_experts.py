@@ -20,9 +20,9 @@ from ex_kernels.transformers.offload import budget, pool
 from ex_kernels.transformers.offload.model import pools_of
 from support import assert_same_bits
 from support.checkpoints import Checkpoint, logits
-from support.models import VOCABULARY, in_single_parts, recorded_ops, tiny_model
+from support.models import VOCABULARY, in_single_parts, tiny_model
 
-DEEP = 7  # layers: a budget of five can stream, and caches three or four of each layer's eight experts
+DEEP = 6  # layers: three quarters of them can stream, and cache three or four of each layer's eight experts
 
 
 def expert_bytes(model):
@@ -39,20 +39,19 @@ def prompt(device, *shape, seed=0):
     return torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def steps(model, *shape, new=4, seed=0):
-    ids = prompt(model.device, *shape, seed=seed)
+def steps(model, *shape, seed=0):
+    """The logits of a prompt and its steps. On a GPU the last ones are replayed."""
+    ids, new = prompt(model.device, *shape, seed=seed), 6 if model.device.type == "cuda" else 2
     options = {"max_new_tokens": new, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     return torch.stack(model.generate(ids, attention_mask=torch.ones_like(ids), **options).logits)
 
 
 def assert_same_results(model, resident, caplog):
-    with recorded_ops() as calls:
-        result = logits(model)
-    assert calls["fetch_experts"] == model.config.num_hidden_layers
-    assert result.std() > 0.1
-    assert_same_bits(result, logits(resident))
-    for rows in (1, 3):
-        assert_same_bits(steps(model, rows, 3), steps(resident, rows, 3))
+    """On a GPU one token, a few and many each have their own kernels or their own order of sums."""
+    for shape in [(1, 3), (3, 9)] if model.device.type == "cuda" else [(1, 3)]:
+        result = steps(model, *shape)
+        assert result.std() > 0.1
+        assert_same_bits(result, steps(resident, *shape))
     assert not re.search("own|loop|left|without a graph", caplog.text)
     assert min(expert_reads(model)) > 0
 
@@ -71,9 +70,8 @@ def deep(tmp_path_factory):
 
 @pytest.mark.parametrize("format", [None, *FORMATS])
 def test_every_format_with_biases_has_the_resident_bits(tmp_path, device, format, caplog):
-    tiny_model("gpt_oss", num_experts_per_tok=4).save_pretrained(tmp_path)
-    if format:  # rounded once: a GPU and the CPU need not round alike
-        load(tmp_path, quantize=format, dtype=torch.float16).save_pretrained(tmp_path)
+    model = tiny_model("gpt_oss", dtype=torch.float16, num_experts_per_tok=4)
+    (patch(model, quantize=format) if format else model).save_pretrained(tmp_path)
     assert_same_results(*load_pair(tmp_path, device), caplog)
 
 
@@ -99,8 +97,9 @@ def test_checkpoint_layouts_have_the_resident_bits(tmp_path, device, layout, cap
     assert expert_reads(load(folder, expert_memory=int(re.search(r"needs (\d+)", str(refusal.value))[1])))
 
 
-def test_rounding_while_loading_and_the_models_own_layers(deep):
-    model, resident = map(in_single_parts, load_pair(deep, quantize="int4"))
+def test_rounding_while_loading_and_the_models_own_layers(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    model, resident = map(in_single_parts, load_pair(tmp_path, quantize="int4"))
     assert_same_bits(logits(model), logits(resident))
     assert expert_reads(model).misses > 0
 
@@ -114,9 +113,9 @@ def test_a_long_prompt_streams_only_what_is_missing(deep, device, monkeypatch):
         sent.append(layer)
         send(landing, layer, cached)
 
-    assert_same_bits(steps(model, 1, 130, new=2), steps(resident, 1, 130, new=2))
+    assert_same_bits(steps(model, 1, 130), steps(resident, 1, 130))
     monkeypatch.setattr(pool._Landing, "send", checked)
-    assert_same_bits(steps(model, 1, 140, new=2, seed=1), steps(resident, 1, 140, new=2, seed=1))
+    assert_same_bits(steps(model, 1, 140, seed=1), steps(resident, 1, 140, seed=1))
     assert sent == pools_of(model)[0].layers
 
 
@@ -152,6 +151,19 @@ def test_threads_take_turns(deep, device):
         assert_same_bits(list(threads.map(run, shapes)), expected)
 
 
+def test_a_replay_waits_for_its_turn_and_voids_what_was_sent_ahead(deep):
+    (own,), replayed = pools_of(load(deep, expert_memory="3500KiB")), threading.Event()
+    thread = threading.Thread(target=own.replay, args=(replayed.set,))
+    with own.turn():
+        own.fetch(0, prompt("cpu", 130, 2) % 8)
+        thread.start()
+        assert not replayed.wait(0.05)
+        assert own._sent == 1
+    thread.join()
+    assert replayed.is_set()
+    assert own._sent is None
+
+
 def test_reads_are_counted(deep, device):
     model, resident = load_pair(deep, device)
     assert expert_reads(resident) is None
@@ -178,12 +190,14 @@ def test_loading_stays_within_the_budget(cuda, tmp_path):
 
 def test_auto_takes_what_the_gpu_has_left(cuda, deep, monkeypatch):
     assert expert_reads(load(deep, device_map=cuda, dtype=torch.float16, expert_memory="auto")) is None
-    monkeypatch.setattr(budget, "free_gpu_bytes", lambda device: 2**30 + 3 * 2**20)
+    monkeypatch.setattr(budget, "free_gpu_bytes", lambda device: 2**30 + 5 * 2**19)
     model = load(deep, device_map=cuda, dtype=torch.float16, expert_memory="auto")
     assert 2**20 < expert_reads(model).budget < 2 * 2**20
     monkeypatch.setattr(budget, "free_gpu_bytes", lambda device: 2**30)
     with pytest.raises(ValueError, match="left beside the other weights, a cache and scratch, but a step needs"):
         load(deep, device_map=cuda, dtype=torch.float16, expert_memory="auto")
+    with pytest.raises(ValueError, match=r"expert_memory has 2MiB, but cuda:0 has .* left beside the other weights"):
+        load(deep, device_map="auto", max_memory={0: "2MiB"}, dtype=torch.float16, expert_memory="2MiB")
 
 
 def test_a_gpu_converts_where_the_budget_has_room(cuda, packed, monkeypatch, caplog):

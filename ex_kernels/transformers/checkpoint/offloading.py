@@ -63,8 +63,9 @@ class Offloading:
     def _room(self, device: torch.device) -> int:
         """For all weights."""
         free = memory.free_gpu_bytes(device)
-        limit = memory.read_size("max_memory", self._max_memory.get(device.index or 0, free))
-        return min(limit, free - memory.working_bytes(free))
+        limit = self._max_memory.get(device.index or 0)
+        room = free - memory.working_bytes(free) if self._asked == "auto" else free
+        return room if limit is None else min(room, memory.read_size("max_memory", limit))
 
     def _place(self, device_map: DeviceMap, max_memory: Budget) -> Placement:
         """A plan counts only the share of each layer's experts that the GPUs will hold."""
@@ -95,8 +96,12 @@ class Offloading:
         if device.type == "cpu" and (self._asked == "auto" or self.placement.is_spread):
             return None
         names = self._names[device]
-        budget = self._room(device) - self._other_bytes(device) if self._asked == "auto" else self._asked
         total = sum(self._sizes[name] for name in names)
+        room = self._room(device) - self._other_bytes(device) if device.type == "cuda" else total
+        budget = room if self._asked == "auto" else self._asked
+        if min(budget, total) > room:
+            left = f"{device} has {size_text(max(room, 0))} left beside the other weights"
+            raise ArgumentError(f"expert_memory has {size_text(budget)}, but {left}")
         if budget >= total:
             return None
         for name in names:

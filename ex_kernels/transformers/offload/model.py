@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ex_kernels.transformers.common import ModelMethod
+from ex_kernels.transformers.generation.capture import Recorder, Result
 from ex_kernels.transformers.generation.workspace import Workspace, Workspaces
 from ex_kernels.transformers.offload.module import HostExperts
 from ex_kernels.transformers.offload.pool import ExpertPool
@@ -46,13 +48,21 @@ def expert_reads(model: nn.Module) -> ExpertReads | None:
     return ExpertReads(hits, misses, max(pool.budget for pool in pools))
 
 
-@contextlib.contextmanager
-def turn_with_graphs(pools: Iterable[ExpertPool]) -> Iterator[None]:
-    """Whoever replays a graph of the model's layers must hold this, since the layers' own code does not run."""
-    with contextlib.ExitStack() as stack:
-        for pool in pools:
-            stack.enter_context(pool.turn_with_graphs())
-        yield
+class _RecorderInTurn:
+    """A `Recorder` whose graphs wait for their turn, as the layers' own code does."""
+
+    def __init__(self, pool: ExpertPool) -> None:
+        self._pool = pool
+        self._recorder: Recorder | None = None  # making one is a capture, whose failure only its caller can handle
+
+    def capture(self, call: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        self._recorder = self._recorder or Recorder(self._pool.device)
+        replay, result = self._recorder.capture(call)
+        return partial(self._pool.replay, replay), result
+
+    def forget(self) -> None:
+        if self._recorder is not None:
+            self._recorder.forget()
 
 
 class _WorkspacesInTurn(Workspaces):
@@ -62,12 +72,15 @@ class _WorkspacesInTurn(Workspaces):
 
     @contextlib.contextmanager
     def borrow(self, *args: Any, **kwargs: Any) -> Iterator[Workspace]:
-        with turn_with_graphs(self._pools), super().borrow(*args, **kwargs) as workspace:
+        with super().borrow(*args, **kwargs) as workspace:
+            recorders: dict[Any, Any] = workspace.recorders
+            for pool in self._pools:
+                recorders.setdefault(pool.device, _RecorderInTurn(pool))
             yield workspace
 
 
 def take_turns(model: nn.Module) -> None:
-    """Has the calls of `generate` that replay graphs run one at a time."""
+    """Keeps the graphs of our decode loop from overwriting a stage that another thread is about to read."""
     for owner in model.modules():
         if (loop := vars(owner).get("_ex_loop")) and (pools := pools_of(owner)):
             loop.workspaces = _WorkspacesInTurn(pools)

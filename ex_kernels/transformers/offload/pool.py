@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -83,7 +83,7 @@ class ExpertPool:
         self._landing = _Landing(landing) if landing_bytes else None
         self._sent: int | None = None  # the layer whose experts the landing has
         self._cached: list[list[int]] = []  # by layer, and true from that one on
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
     def _is_capturing(self) -> bool:
@@ -100,14 +100,11 @@ class ExpertPool:
                     self._stream = stream
             yield
 
-    @contextlib.contextmanager
-    def turn_with_graphs(self) -> Iterator[None]:
-        """A replay changes the caches unseen, so what was sent ahead may no longer be what is missing."""
+    def replay(self, graph: Callable[[], None]) -> None:
+        """A graph changes the caches unseen, so what was sent ahead may no longer be what is missing."""
         with self.turn():
-            try:
-                yield
-            finally:
-                self._sent = None
+            self._sent = None
+            graph()
 
     def _fetch(self, layer: HostLayer, store: Tensor, ids: Tensor) -> None:
         _FETCH_EXPERTS(layer.out, layer.cache, layer.table, self.counts, store, layer.part_sizes, ids)
