@@ -37,7 +37,7 @@ def _budget(text: str) -> tuple[int | str, int | str]:
 def _add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
     add = parser.add_argument_group("loading").add_argument
-    add("--dtype", choices=["float16", "bfloat16", "float32"], help="default: the checkpoint's, if the GPU takes it")
+    add("--dtype", choices=["float16", "bfloat16", "float32"], help="default: one that suits the device")
     add("--quantize", metavar="FORMAT", help="round 16-bit weights to int4, int8, fp8, mxfp4 or nvfp4")
     add("--group-size", type=int, help="with --quantize")
     add("--expert-memory", type=_size, default="auto", metavar="SIZE", help="on the GPU, as in 8GiB (default: auto)")

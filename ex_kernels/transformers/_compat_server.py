@@ -182,7 +182,10 @@ class _Handler:
             model_id=service.name,
             processor=service.tokenizer,
         )
-        return response if body.get("stream") else await response
+        try:
+            return response if body.get("stream") else await response
+        except (KeyError, TypeError, ValueError) as error:  # as from a tool call that is not JSON
+            raise Refusal(f"the answer cannot be parsed: {error!r}", 500) from error
 
 
 class _Chat(_Handler, ChatCompletionHandler):

@@ -15,7 +15,7 @@ from ex_kernels.__main__ import main
 from ex_kernels.transformers.commands.conversation import Conversation
 from ex_kernels.transformers.commands.settings import Settings
 from support.chat_model import CONTEXT, character_tokenizer, greedy, save_chat_model, user
-from support.models import tiny_model
+from support.models import recorded_ops, tiny_model
 
 # Like Qwen3.5's, it opens an answer with something that it leaves out of past ones.
 REWRITING = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }};{% endfor %}{{ '[a]<' if add_generation_prompt }}"
@@ -78,9 +78,9 @@ def test_a_cache_that_cannot_be_rewound_outlives_a_rewritten_or_stopped_answer(f
 
 
 def test_the_flags_reach_load(chat):
-    plain, _ = chat("Hello\n")
-    rounded, log = chat("Hello\n", "--quantize=int4", "--group-size=32", "--dtype=bfloat16", "--local-files-only")
-    assert "bfloat16 on cpu" in log and rounded != plain
+    with recorded_ops() as calls:
+        _, log = chat("Hello\n", "--quantize=int4", "--group-size=32", "--dtype=bfloat16", "--local-files-only")
+    assert "bfloat16 on cpu" in log and calls.of_packed_experts
 
 
 def test_experts_in_host_memory_and_an_8_bit_cache(chat, device):

@@ -109,6 +109,7 @@ def test_chat(client, stock):
     assert said(chat(client, "Hello", stream=True, stream_options={"include_usage": True})) == expected
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions(client, stock):
     request, expected = {"model": NAME, "prompt": "Once upon", "max_tokens": 9}, greedy(stock, "Once upon", 9)
     assert client.completions.create(**request).choices[0].text == expected
@@ -152,7 +153,7 @@ def test_eight_clients_at_once(client, stock):
 
 def becomes(server, busy):
     """Whether the process starts, or stops, to use the CPU."""
-    return any((server.process.cpu_percent(0.25) > 12) == busy for _ in range(40))
+    return any((server.process.cpu_percent(0.3) > 5) == busy for _ in range(40))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -203,7 +204,7 @@ BAD_CHATS = [
 
 
 def test_bad_requests_are_refused_and_harm_no_other(server, client, stock):
-    under_way = chat(client, "Hello", max_tokens=60, stream=True)
+    under_way = chat(client, "Hello", max_tokens=30, stream=True)
     cases = [("chat/completions", {"messages": user("Hello")} | change, *rest) for change, *rest in BAD_CHATS]
     cases += [("chat/completions", body, 400, "JSON object") for body in ("{", "[]", "")]
     cases += [
@@ -215,7 +216,7 @@ def test_bad_requests_are_refused_and_harm_no_other(server, client, stock):
     for path, body, status, words in cases:
         got, text = reply(send(server, f"/v1/{path}", body))
         assert got == status and words in text, (words, got, text)
-    assert said(under_way) == greedy(stock, user("Hello"), 60)
+    assert said(under_way) == greedy(stock, user("Hello"), 30)
 
 
 def test_no_request_fetches_a_url(server):

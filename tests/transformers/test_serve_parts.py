@@ -29,7 +29,7 @@ from support.chat_model import CONTEXT, character_tokenizer, greedy, user
 from support.models import tiny_model
 
 TOKENIZER = character_tokenizer()
-CHAT_ML = "{% for m in messages %}<|im_start|>user\n{{ m.content }}<|im_end|>{% endfor %}<|im_start|>assistant\n"
+CHAT_ML = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>assistant\n' }}"
 
 
 async def answer(engine, text, settings):

@@ -13,7 +13,7 @@ from ex_kernels._checks import dtype_name
 from ex_kernels.transformers.offload.budget import size_text
 
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
-_LOAD_OPTIONS = ("dtype", "quantize", "group_size", "expert_memory", "cache_dtype")
+_LOAD_OPTIONS = ("quantize", "group_size", "expert_memory", "cache_dtype")
 _USUAL_CONTEXT = 4096  # for a config that states none
 
 
@@ -27,8 +27,9 @@ def _given(options: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any
 
 
 def open_tokenizer(options: argparse.Namespace) -> Any:
+    settings = {"trust_remote_code": False, "clean_up_tokenization_spaces": False}  # the model's spaces are meant
     try:
-        return AutoTokenizer.from_pretrained(options.model, trust_remote_code=False, **_given(options, _HUB_OPTIONS))
+        return AutoTokenizer.from_pretrained(options.model, **settings, **_given(options, _HUB_OPTIONS))
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot open the tokenizer of {options.model}: {error}") from error
 
@@ -36,8 +37,10 @@ def open_tokenizer(options: argparse.Namespace) -> Any:
 def open_model(options: argparse.Namespace) -> Any:
     if options.max_memory and not options.device_map:
         raise ValueError("--max-memory needs --device-map; to limit one GPU, use --expert-memory")
+    on_cpu = options.device.type == "cpu" and not options.device_map  # which multiplies 16 bits slowly
     model = ex_kernels.transformers.load(
         options.model,
+        dtype=options.dtype or ("float32" if on_cpu else None),
         device_map=options.device_map or options.device,
         max_memory=dict(options.max_memory) if options.max_memory else None,
         **_given(options, _HUB_OPTIONS + _LOAD_OPTIONS),
