@@ -49,7 +49,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         if name not in _RANGES:
             raise ValueError(f"{name} is not a setting of a request; those are {', '.join(_RANGES)}")
         kind, least, most = _RANGES[name]
-        if not isinstance(value, (int, kind)):
+        if not issubclass(type(value), (int, kind)):
             raise ValueError(f"{name} has type {type(value).__name__}, but needs {kind.__name__}")
         if not least <= value <= most or (kind is float and value > torch.finfo(torch.float32).max):
             raise ValueError(f"{name} is {value}, but needs a finite number from {least} to {most}")
