@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import attention, latent, linear_attention, norm, rotary_cache, sampling
+from cases import attention, expert_cache, latent, linear_attention, norm, rotary_cache, sampling
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -14,6 +14,7 @@ DOCS = Path(__file__).parents[2] / "docs"
     ("name", "cases"),
     [
         ("attention.md", attention.CASES),
+        ("host_experts.md", expert_cache.CASES),
         ("latent.md", latent.CASES),
         ("linear_attention.md", linear_attention.CASES),
         ("norm.md", norm.CASES + rotary_cache.CASES),
