@@ -46,7 +46,7 @@ class HostExperts(PackedExperts):
         with self.pool.turn():
             # Act-order reads the order of the nearest expert for an id that names none.
             self.pool.fetch(self.index, ids.clamp(0, self.num_experts - 1) if self._gathers else ids)
-            return module._run(hidden, ids, weights) if self._is_packed else run_experts(module, hidden, ids, weights)
+            return module(hidden, ids, weights) if self._is_packed else run_experts(module, hidden, ids, weights)
 
     def route_and_run(self, hidden: Tensor, logits: Tensor, topk: int, renormalize: bool) -> Tensor:
         """The experts' launch routes again, as it does for resident ones, so that it adds in the same order."""
