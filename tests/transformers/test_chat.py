@@ -16,6 +16,7 @@ from ex_kernels.transformers.commands.conversation import Conversation
 from ex_kernels.transformers.commands.settings import Settings
 from support.chat_model import CONTEXT, character_tokenizer, greedy, save_chat_model, user
 from support.models import recorded_ops, tiny_model
+from support.process import run_python
 
 # Like Qwen3.5's, it opens an answer with something that it leaves out of past ones.
 REWRITING = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }};{% endfor %}{{ '[a]<' if add_generation_prompt }}"
@@ -120,3 +121,16 @@ def test_serve_names_a_missing_package(folder, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", folder, "--device=cpu"]) == 1
     assert "pip install uvicorn" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_only_chat_and_serve_need_transformers():
+    program = """
+import sys
+sys.modules["transformers"] = None
+sys.stderr = sys.stdout
+from ex_kernels.__main__ import main
+print(main(["info", "--device=cpu"]), main(["chat", "model", "--device=cpu"]))
+"""
+    *_, refusal, statuses = run_python("-c", program).splitlines()
+    assert statuses == "0 1" and "pip install 'transformers" in refusal
