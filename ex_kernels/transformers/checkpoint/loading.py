@@ -11,6 +11,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from ex_kernels._checks import FLOATS
+from ex_kernels.transformers.cache_dtype import check_cache_dtype
+from ex_kernels.transformers.checkpoint.cache_scales import read_cache_scales
 from ex_kernels.transformers.checkpoint.config import BUILDING, empty_model, read_config
 from ex_kernels.transformers.checkpoint.devices import ArgumentError, Budget, DeviceMap, choose_dtype
 from ex_kernels.transformers.checkpoint.errors import CheckpointError
@@ -21,6 +23,8 @@ from ex_kernels.transformers.checkpoint.reader import Reader
 from ex_kernels.transformers.checkpoint.schemes import read_scheme
 from ex_kernels.transformers.checkpoint.tensors import Tensors
 from ex_kernels.transformers.layers.building import check_rounding
+from ex_kernels.transformers.offload.budget import ExpertMemory, read_expert_memory
+from ex_kernels.transformers.offload.model import guard_host_experts, take_turns
 from ex_kernels.transformers.patching import patch
 
 
@@ -48,6 +52,8 @@ def _load(
     max_memory: Budget,
     rounding: Rounding | None = None,
     only_experts: bool = False,
+    cache_dtype: str | None = None,
+    expert_memory: ExpertMemory | None = None,
 ) -> PreTrainedModel:
     if (settings := files.read_json("config.json")) is None:
         raise CheckpointError(f"{files.name} has no config.json")
@@ -65,12 +71,17 @@ def _load(
         filling = Filling(model, Reader(files.name, tensors, scheme), rounding, not only_experts)
         if only_experts and not any(layer.is_packed for layer in filling.experts.values()):
             raise CheckpointError(f"{files.name} has no 4-bit experts; call load, which takes such a model too")
-        placement = filling.fill(device_map, max_memory, "Loading 4-bit weights" if only_experts else "Loading weights")
+        read_cache_scales(model, tensors, filling.keys, are_used=cache_dtype is not None)
+        description = "Loading 4-bit weights" if only_experts else "Loading weights"
+        placement = filling.fill(device_map, max_memory, description, expert_memory)
     if generation is not None:
         model.generation_config = generation
     placement.dispatch(model.eval().requires_grad_(False))
     with BUILDING:
-        return patch(model)
+        patch(model, cache_dtype=cache_dtype)
+    guard_host_experts(model)
+    take_turns(model)
+    return model
 
 
 def load(
@@ -81,6 +92,8 @@ def load(
     max_memory: Budget = None,
     quantize: str | None = None,
     group_size: int | None = None,
+    cache_dtype: str | None = None,
+    expert_memory: int | str | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
@@ -99,12 +112,16 @@ def load(
         quantize: "int4", "int8", "fp8", "mxfp4" or "nvfp4" rounds the decoder layers' 16-bit linear layers and experts
             as they are read.
         group_size: With `quantize`, as for `ex_kernels.quantize`.
+        cache_dtype: "fp8" caches keys and values in 8 bits, with the checkpoint's scales if it has them.
+        expert_memory: The most that routed experts take on each GPU, in bytes or as "8GiB". The others wait in host
+            memory. "auto" is what a GPU has free beside the other weights, a cache and scratch.
 
     `revision`, `cache_dir`, `token` and `local_files_only` go to the Hub's client.
 
     Raises:
         CheckpointError: A file, tensor or setting is damaged, missing or unsupported. The message names it.
     """
+    check_cache_dtype("load", cache_dtype)
     if quantize is not None:
         check_rounding("load", quantize, group_size)
     elif group_size is not None:
@@ -113,7 +130,9 @@ def load(
         name_or_folder, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
     )
     try:
-        return _load(files, dtype, device_map, max_memory, None if quantize is None else Rounding(quantize, group_size))
+        rounding = None if quantize is None else Rounding(quantize, group_size)
+        budget = None if expert_memory is None else read_expert_memory(expert_memory)
+        return _load(files, dtype, device_map, max_memory, rounding, cache_dtype=cache_dtype, expert_memory=budget)
     except ArgumentError as error:
         raise ValueError(f"load: {error}") from None
 
