@@ -23,6 +23,7 @@ from ex_kernels.transformers.layers.experts import PackedExperts
 from ex_kernels.transformers.layers.forward import forward_of
 from ex_kernels.transformers.layers.installing import new_stack, release_layers, replace_layer, text_models
 from ex_kernels.transformers.norms import is_norm, replace_norm
+from ex_kernels.transformers.offload.model import pools_of, take_turns
 from ex_kernels.transformers.quantizing import quantize_experts, quantize_layers
 from ex_kernels.transformers.rotary import replace_rotary
 from ex_kernels.transformers.routers import is_router, replace_router
@@ -170,6 +171,8 @@ def patch(
     check_cache_dtype("patch", cache_dtype)
     if cache_dtype is not None:
         narrow_caches(model)
+    if (int4 or quantize is not None) and pools_of(model):
+        logger.warning("ex_kernels does not round experts that lie in host memory; pass quantize to load for that.")
     report = _Report()
     release_layers(model)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -183,6 +186,7 @@ def patch(
         _switch_small_parts(model, report)
         _switch_layers(model, report)
     generation.install(model)
+    take_turns(model)
     report.log()
     _note_unshared_experts(model)
     return model

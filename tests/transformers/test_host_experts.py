@@ -164,6 +164,14 @@ def test_a_replay_waits_for_its_turn_and_voids_what_was_sent_ahead(deep):
     assert own._sent is None
 
 
+def test_a_second_patch_keeps_the_turns_and_says_what_it_leaves(deep, caplog):
+    model, _ = load_pair(deep)
+    patch(model, quantize="int8")
+    assert "does not round experts that lie in host memory" in caplog.text
+    with model._ex_loop.workspaces.borrow(None, [], 0) as workspace:
+        assert list(workspace.recorders) == [model.device]
+
+
 def test_reads_are_counted(deep, device):
     model, resident = load_pair(deep, device)
     assert expert_reads(resident) is None

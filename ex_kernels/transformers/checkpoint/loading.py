@@ -24,7 +24,7 @@ from ex_kernels.transformers.checkpoint.schemes import read_scheme
 from ex_kernels.transformers.checkpoint.tensors import Tensors
 from ex_kernels.transformers.layers.building import check_rounding
 from ex_kernels.transformers.offload.budget import ExpertMemory, read_expert_memory
-from ex_kernels.transformers.offload.model import guard_host_experts, take_turns
+from ex_kernels.transformers.offload.model import guard_host_experts
 from ex_kernels.transformers.patching import patch
 
 
@@ -80,7 +80,6 @@ def _load(
     with BUILDING:
         patch(model, cache_dtype=cache_dtype)
     guard_host_experts(model)
-    take_turns(model)
     return model
 
 
