@@ -62,7 +62,6 @@ def test_logits(cuda, family):
     ):
         errors = [typical_error(each, answer[:, rows]) for each in (logits, narrow[:, rows])]
         flips = [(each.argmax(2) != answer[:, rows].argmax(2)).float().mean() for each in (logits, narrow[:, rows])]
-        print(
-            f"{name}: error {errors[0]:.2e}, stock's {errors[1]:.2e}; other token {flips[0]:.1%}, stock's {flips[1]:.1%}"
-        )
+        print(f"{name}: error {errors[0]:.2e}, stock's {errors[1]:.2e}", end="; ")
+        print(f"another best token in {flips[0]:.1%}, stock's {flips[1]:.1%}")
         assert errors[0] <= errors[1] < 0.2
