@@ -16,7 +16,9 @@ sys.path.insert(0, str(SCRIPTS))
 from ex_build import BuildError, say  # noqa: E402
 from ex_build.plan import OLDEST_TORCH, Plan, plan_build  # noqa: E402
 from ex_build.targets import gencode_flags  # noqa: E402
+from ex_build.units import join_units  # noqa: E402
 
+CSRC = Path("csrc")
 COMMON_FLAGS = ["-std=c++17", "-O3"]
 HIDDEN = ["-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 
@@ -31,7 +33,7 @@ def cuda_arguments(plan: Plan) -> dict[str, Any]:
     major, minor = OLDEST_TORCH
     extension = CUDAExtension(
         "ex_kernels._C",
-        sources=[str(path) for pattern in ("*.cu", "*.cpp") for path in sorted(Path("csrc").rglob(pattern))],
+        sources=join_units(CSRC, [*CSRC.rglob("*.cu"), *CSRC.rglob("*.cpp")], Path(plan.object_folder, "units")),
         py_limited_api=True,
         extra_compile_args={
             "cxx": [
@@ -56,7 +58,7 @@ def cuda_arguments(plan: Plan) -> dict[str, Any]:
         extra_link_args=["-s", f"-Wl,--version-script={SCRIPTS / 'ex_build/exports.map'}"],
     )
     # In place of CUDAExtension's lists, which name libraries that a CPU torch lacks and show nvcc torch's headers.
-    extension.include_dirs = [str(Path("csrc").resolve())]
+    extension.include_dirs = [str(CSRC.resolve())]
     extension.library_dirs = [*library_paths(), *plan.toolkit.library_dirs]
     extension.libraries = ["torch_cpu", "cudart_static", "dl", "rt", "pthread"]
     return {

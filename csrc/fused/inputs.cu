@@ -5,16 +5,16 @@
 namespace ex {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kMaxRowThreads = 512;
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 2) residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
+__global__ void __launch_bounds__(kMaxRowThreads, 2) residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
   ptx::begin_kernel();
   normalize_rows<T>(p, blockIdx.x, 1, blockDim.x / kWarpSize, /*publishes=*/true, [] {}, [](int, int, auto) {});
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 1) gate_rows_kernel(const __grid_constant__ GatedRows p, T* out) {
+__global__ void __launch_bounds__(kMaxRowThreads, 1) gate_rows_kernel(const __grid_constant__ GatedRows p, T* out) {
   ptx::begin_kernel();
   T* const row = out + int64_t{8} * blockIdx.x * p.chunks;
   gate_rows<T>(
@@ -30,12 +30,12 @@ LaunchShape block_for_each_row(int rows, int chunks, int most_threads) {
 
 void residual_norm(const ResidualNorm& p, DType dtype, const Stream& stream) {
   dispatch_float(dtype, [&](auto zero) {
-    launch(residual_norm_kernel<decltype(zero)>, block_for_each_row(p.rows, p.chunks, kMaxThreads), stream, p);
+    launch(residual_norm_kernel<decltype(zero)>, block_for_each_row(p.rows, p.chunks, kMaxRowThreads), stream, p);
   });
 }
 
 void gate_rows(const GatedRows& p, void* out, DType dtype, const Stream& stream) {
-  const int threads = p.rows < stream.device.sm_count ? kMaxThreads : 128;  // small blocks hide each other's waits
+  const int threads = p.rows < stream.device.sm_count ? kMaxRowThreads : 128;  // small blocks hide each other's waits
   dispatch_half(dtype, [&](auto zero) {
     using T = decltype(zero);
     launch(gate_rows_kernel<T>, block_for_each_row(p.rows, p.chunks, threads), stream, p, static_cast<T*>(out));

@@ -14,7 +14,7 @@ namespace {
 
 using Heads = RotaryCacheParams::Heads;
 
-constexpr int kThreads = 128;
+constexpr int kHeadThreads = 128;
 constexpr int kPairs = AnyFloats::kSize;  // of a lane, in two pieces of as many elements
 constexpr int kHeadsInTurn = 4;           // of a lane in a large grid, which share its weights, angles and addresses
 constexpr int kLargeGridThreadsPerSm = 2048;
@@ -74,7 +74,7 @@ struct Teams {
 // For aligned heads whose pieces turn whole or not at all. Addresses are worked out before the wait. After it all loads
 // leave together, except the angles, which need the position.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kHeadThreads, 1)
     prepare_aligned_heads(const __grid_constant__ RotaryCacheParams p, const Teams teams) {
   const int thread = blockIdx.y * blockDim.x + threadIdx.x, lanes = 1 << teams.lane_bits;
   const int team = thread >> teams.lane_bits, first_pair = (thread & (lanes - 1)) * kPairs;
@@ -232,8 +232,8 @@ EX_DEVICE void prepare_head(const RotaryCacheParams& p, const Heads& heads, int 
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 1) prepare_any_heads(const __grid_constant__ RotaryCacheParams p) {
-  constexpr int kWarps = kThreads / kWarpSize;
+__global__ void __launch_bounds__(kHeadThreads, 1) prepare_any_heads(const __grid_constant__ RotaryCacheParams p) {
+  constexpr int kWarps = kHeadThreads / kWarpSize;
   const int queries = p.heads[p.kQuery].count, keys = p.heads[p.kKey].count;
   ptx::begin_kernel();
   for (int head = blockIdx.y * kWarps + warp_index(); head < p.head_count(); head += gridDim.y * kWarps) {
@@ -251,10 +251,10 @@ void launch_aligned(const RotaryCacheParams& p, const Stream& stream) {
   teams.of_queries = ceil_div(p.heads[p.kQuery].count, teams.heads);
   teams.of_keys = ceil_div(p.heads[p.kKey].count, teams.heads);
   // In a larger grid, prefetches only delay the loads of the blocks that run.
-  teams.prefetches = stream.device.dependent_launch && threads_per_sm <= kThreads;
+  teams.prefetches = stream.device.dependent_launch && threads_per_sm <= kHeadThreads;
   const int of_values = ceil_div(p.heads[p.kValue].count, teams.heads);
   const int threads = (teams.of_queries + teams.of_keys + of_values) << teams.lane_bits;
-  const int blocks = ceil_div(threads, kThreads);
+  const int blocks = ceil_div(threads, kHeadThreads);
   const LaunchShape shape{dim3(p.tokens, blocks), dim3(round_up(ceil_div(threads, blocks), kWarpSize))};
   launch(prepare_aligned_heads<T>, shape, stream, p, teams);
 }
@@ -269,8 +269,8 @@ void launch_rotary_and_cache(const RotaryCacheParams& p, const Stream& stream) {
     if (p.aligned && (query.size | query.pairs | p.heads[p.kValue].size) % kPairs == 0) {
       return launch_aligned<T>(p, stream);
     }
-    const int blocks = std::min(ceil_div(p.head_count(), kThreads / kWarpSize), 0xffff);
-    launch(prepare_any_heads<T>, {dim3(p.tokens, blocks), dim3(kThreads)}, stream, p);
+    const int blocks = std::min(ceil_div(p.head_count(), kHeadThreads / kWarpSize), 0xffff);
+    launch(prepare_any_heads<T>, {dim3(p.tokens, blocks), dim3(kHeadThreads)}, stream, p);
   });
 }
 

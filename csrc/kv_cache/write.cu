@@ -31,7 +31,7 @@ __global__ void write_cache(const CacheWriteParams p) {
 }
 
 template <typename T, typename Stored>
-void launch_typed(const CacheWriteParams& p, const Stream& stream) {
+void launch_write(const CacheWriteParams& p, const Stream& stream) {
   constexpr int kWide = kVectorSize<T>;
   const bool wide = p.aligned && p.key.head_size % kWide == 0 && p.value.head_size % kWide == 0;
   const LaunchShape shape = token_grid(p.tokens, p.heads * (p.key.head_size / (wide ? kWide : 1)));
@@ -41,9 +41,9 @@ void launch_typed(const CacheWriteParams& p, const Stream& stream) {
 }  // namespace
 
 void launch_cache_write(const CacheWriteParams& p, const Stream& stream) {
-  if (p.narrows) return dispatch_float(p.dtype, [&](auto zero) { launch_typed<decltype(zero), uint8_t>(p, stream); });
-  if (p.dtype == DType::kFloat32) return launch_typed<float, float>(p, stream);
-  launch_typed<__half, __half>(p, stream);  // only bits move, so this serves bfloat16 too
+  if (p.narrows) return dispatch_float(p.dtype, [&](auto zero) { launch_write<decltype(zero), uint8_t>(p, stream); });
+  if (p.dtype == DType::kFloat32) return launch_write<float, float>(p, stream);
+  launch_write<__half, __half>(p, stream);  // only bits move, so this serves bfloat16 too
 }
 
 }  // namespace ex

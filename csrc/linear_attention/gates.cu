@@ -6,11 +6,12 @@
 namespace ex::linear_attention {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kGateThreads = 256;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGateThreads)
     delta_rule_gates(const __grid_constant__ DeltaRuleParams p, float* log_decay, float* beta) {
-  const int index = blockIdx.x * kThreads + threadIdx.x, token = index / p.value_heads, head = index % p.value_heads;
+  const int index = blockIdx.x * kGateThreads + threadIdx.x, token = index / p.value_heads,
+            head = index % p.value_heads;
   ptx::begin_kernel();
   if (token >= p.batch.tokens) return;
   const auto input = [&](GateInput which) { return load_gate(p.gates[which], token, head); };
@@ -30,7 +31,7 @@ DeltaRuleParams with_activated_gates(const DeltaRuleParams& p, void* scratch, co
   const int count = p.batch.tokens * p.value_heads;
   float* const log_decay = static_cast<float*>(scratch);
   float* const beta = log_decay + count;
-  launch(delta_rule_gates, {dim3(ceil_div(count, kThreads)), dim3(kThreads)}, stream, p, log_decay, beta);
+  launch(delta_rule_gates, {dim3(ceil_div(count, kGateThreads)), dim3(kGateThreads)}, stream, p, log_decay, beta);
   DeltaRuleParams activated = p;
   activated.gates[kLogDecay] = {{log_decay}, p.value_heads};
   activated.gates[kBeta] = {{beta}, p.value_heads};

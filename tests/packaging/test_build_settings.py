@@ -1,10 +1,12 @@
 """What setup.py makes of the toolkit and the user's settings, tried on a stand-in nvcc that compiles nothing."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
-from ex_build import BuildError, jobs, plan, toolkit
+from ex_build import BuildError, jobs, plan, toolkit, units
 from ex_build.targets import gencode_flags
 
 ARCHITECTURES = {"11.8": (60, 70, 75, 80, 90), "12.9": (60, 70, 75, 80, 86, 90, 120), "13.0": (75, 80, 86, 90, 120)}
@@ -147,3 +149,17 @@ def test_jobs_fit_the_memory_unless_told(tmp_path, monkeypatch, cores, container
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 16 << 20, "SC_PAGE_SIZE": 4096}.get)  # 64 GiB
     assert jobs.job_count({"MAX_JOBS": asked}) == expected
+
+
+def test_each_source_is_compiled_once_and_a_second_build_touches_no_unit(tmp_path):
+    root = Path(__file__).parents[2] / "csrc"
+    sources = [*root.rglob("*.cu"), *root.rglob("*.cpp")]
+    compiled = list(map(Path, units.join_units(root, sources, tmp_path)))
+    joined = [path for path in compiled if path.parent == tmp_path]
+    members = [root / name for unit in joined for name in re.findall(r'#include "(.+)"', unit.read_text())]
+    assert sorted(members + [path for path in compiled if path not in joined]) == sorted(sources)
+    assert all(any(root.glob(pattern)) for patterns in units.UNITS.values() for pattern in patterns)
+    for unit in joined:
+        os.utime(unit, (0, 0))
+    units.join_units(root, sources, tmp_path)
+    assert {unit.stat().st_mtime for unit in joined} == {0}

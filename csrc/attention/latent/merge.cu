@@ -11,7 +11,7 @@
 namespace ex::latent {
 namespace {
 
-constexpr int kThreads = 256, kBlocksPerSm = 4;
+constexpr int kMergeThreads = 256, kBlocksPerSm = 4;
 constexpr int kLeastRunsShift = 3;  // eight runs are a whole line
 constexpr int kFanIn = 6;           // pieces that a thread merges in one round
 
@@ -53,9 +53,9 @@ EX_DEVICE Piece<float> merge_pieces(int first, int end, int step, Load load) {
 // A run is eight columns of one head. The block takes 2^shift of them, and deals the pieces of each to several threads.
 template <typename T>
 EX_DEVICE void merge_runs(const Params& params, const Plan& plan, const Split& split, int first_run, int shift) {
-  __shared__ __align__(16) float shared_values[kThreads][8];
-  __shared__ Mass shared_masses[kThreads];
-  const int own_run = threadIdx.x & ((1 << shift) - 1), way = threadIdx.x >> shift, all_ways = kThreads >> shift;
+  __shared__ __align__(16) float shared_values[kMergeThreads][8];
+  __shared__ Mass shared_masses[kMergeThreads];
+  const int own_run = threadIdx.x & ((1 << shift) - 1), way = threadIdx.x >> shift, all_ways = kMergeThreads >> shift;
   const int head = plan.head_runs.quotient(first_run + own_run),
             column = plan.head_runs.remainder(first_run + own_run) * 8;
   Piece<float> merged = merge_pieces<kFanIn>(way, head < params.heads ? split.pieces : 0, all_ways, [&](int index) {
@@ -84,7 +84,7 @@ EX_DEVICE void merge_runs(const Params& params, const Plan& plan, const Split& s
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+__global__ void __launch_bounds__(kMergeThreads, kBlocksPerSm)
     latent_merge_kernel(const __grid_constant__ Params params, const __grid_constant__ Plan plan) {
   ptx::begin_kernel();
   const Split split = plan.splits[blockIdx.x];
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int runs = params.heads * plan.head_runs.value, blocks = (split.pieces - 1) * gridDim.y;
   const int block = blockIdx.y * (split.pieces - 1) + blockIdx.x - split.first_part - 1;
   int shift = kLeastRunsShift;
-  while (1 << shift < kThreads && blocks << shift < runs) ++shift;
+  while (1 << shift < kMergeThreads && blocks << shift < runs) ++shift;
   for (int run = block << shift; run < runs; run += blocks << shift) merge_runs<T>(params, plan, split, run, shift);
 }
 
@@ -100,9 +100,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 void launch_merge(const Params& params, const Plan& plan, const Stream& stream) {
   const int runs = params.heads * plan.head_runs.value, resident = stream.device.sm_count * kBlocksPerSm;
-  const dim3 grid(plan.parts.value, std::min(ceil_div(runs, 2 * kThreads), resident / plan.parts.value));
+  const dim3 grid(plan.parts.value, std::min(ceil_div(runs, 2 * kMergeThreads), resident / plan.parts.value));
   dispatch_half(params.dtype, [&](auto zero) {
-    launch(latent_merge_kernel<decltype(zero)>, {grid, dim3(kThreads)}, stream, params, plan);
+    launch(latent_merge_kernel<decltype(zero)>, {grid, dim3(kMergeThreads)}, stream, params, plan);
   });
 }
 

@@ -6,7 +6,7 @@
 namespace ex::attention {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kPlanThreads = 128;
 constexpr int kLeastPieceKeys = 256;
 constexpr int kPieceCostInKeys = 512;  // of loading the queries, and of storing and merging a partial result
 
@@ -15,7 +15,7 @@ EX_HOST_DEVICE int64_t first_tile(const Params& params, int sequence, int first_
   return (int64_t{first_query} * params.group.value + int64_t{sequence} * (tile_rows - 1)) / tile_rows;
 }
 
-using Front = LongSequences<kThreads>;
+using Front = LongSequences<kPlanThreads>;
 
 // The last sequence that starts at or before `place`.
 template <typename Start>
@@ -61,10 +61,10 @@ EX_DEVICE Work ordinary_work(const Params& params, const PrefillTile& tile, int 
 }
 
 template <bool kHasFront>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kPlanThreads)
     plan_kernel(const __grid_constant__ Params params, WorkList list, PrefillTile tile, int cached_keys) {
   ptx::begin_kernel();
-  const int index = blockIdx.x * kThreads + threadIdx.x;
+  const int index = blockIdx.x * kPlanThreads + threadIdx.x;
   if (index == 0) *list.next = tile.resident_blocks;
   Work work{};
   if constexpr (kHasFront) {
@@ -124,8 +124,8 @@ WorkList plan_prefill(const Params& params, const PrefillTile& tile, const Strea
   list.splits = splits;
   list.front = front;
   const int cached_keys = stream.device.l2_bytes / 3 / token_bytes(params);
-  launch(front ? plan_kernel<true> : plan_kernel<false>, {dim3(ceil_div(count, kThreads)), dim3(kThreads)}, stream,
-         params, list, tile, cached_keys);
+  launch(front ? plan_kernel<true> : plan_kernel<false>, {dim3(ceil_div(count, kPlanThreads)), dim3(kPlanThreads)},
+         stream, params, list, tile, cached_keys);
   return list;
 }
 

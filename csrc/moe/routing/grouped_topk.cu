@@ -6,7 +6,7 @@
 namespace ex {
 namespace {
 
-EX_DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-fmaxf(x, -INFINITY))); }  // NaN counts as -inf
+EX_DEVICE float precise_sigmoid(float x) { return 1.0f / (1.0f + expf(-fmaxf(x, -INFINITY))); }  // NaN counts as -inf
 
 // The sum of a group's two best scores. Without a bias the keys are of logits, which rank better than their sigmoids.
 EX_DEVICE float group_score(const uint32_t* keys, int size, bool biased) {
@@ -15,7 +15,9 @@ EX_DEVICE float group_score(const uint32_t* keys, int size, bool biased) {
     second = max(second, min(best, keys[i]));
     best = max(best, keys[i]);
   }
-  const auto score = [&](uint32_t key) { return key == 0 ? 0.0f : biased ? key_value(key) : sigmoid(key_value(key)); };
+  const auto score = [&](uint32_t key) {
+    return key == 0 ? 0.0f : biased ? key_value(key) : precise_sigmoid(key_value(key));
+  };
   return score(best) + score(second);
 }
 
@@ -44,7 +46,7 @@ __global__ void __launch_bounds__(32) grouped_topk_kernel(const GroupedTopkParam
   ptx::begin_kernel();
 #pragma unroll 4
   for (int id = lane_index(); id < p.experts; id += 32) {
-    expert_keys[id] = rank_key(p.bias ? sigmoid(logit(id)) + load_float(p.bias, id) : logit(id));
+    expert_keys[id] = rank_key(p.bias ? precise_sigmoid(logit(id)) + load_float(p.bias, id) : logit(id));
   }
   __syncwarp();
   if (p.kept_groups < p.groups) drop_groups(p, expert_keys);
@@ -53,7 +55,7 @@ __global__ void __launch_bounds__(32) grouped_topk_kernel(const GroupedTopkParam
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    choices.weights[half] = lane_index() + 32 * half < p.topk ? sigmoid(logit(choices.ids[half])) : 0.0f;
+    choices.weights[half] = lane_index() + 32 * half < p.topk ? precise_sigmoid(logit(choices.ids[half])) : 0.0f;
   }
   const float total = p.router.renormalize ? warp_sum(choices.weights[0] + choices.weights[1]) + 1e-20f : 1.0f;
 #pragma unroll

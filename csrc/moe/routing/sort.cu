@@ -9,10 +9,10 @@
 namespace ex {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kSortThreads = 1024;
 constexpr int kMaxBlocks = 64;  // each reads the counts of all
 
-int block_count(int slots) { return std::clamp(ceil_div(slots, kThreads), 1, kMaxBlocks); }
+int block_count(int slots) { return std::clamp(ceil_div(slots, kSortThreads), 1, kMaxBlocks); }
 
 struct SlotRun {
   int first, end;
@@ -32,14 +32,14 @@ EX_DEVICE void count_experts(const SortParams& p, SlotRun run, int thread, int t
   }
 }
 
-__global__ void __launch_bounds__(kThreads) count_slots_kernel(const SortParams p) {
+__global__ void __launch_bounds__(kSortThreads) count_slots_kernel(const SortParams p) {
   extern __shared__ int counts[];
-  for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) counts[expert] = 0;
+  for (int expert = threadIdx.x; expert < p.experts; expert += kSortThreads) counts[expert] = 0;
   __syncthreads();
   ptx::begin_kernel();
-  count_experts(p, SlotRun{0, p.slots}.part(blockIdx.x, gridDim.x), threadIdx.x, kThreads, counts);
+  count_experts(p, SlotRun{0, p.slots}.part(blockIdx.x, gridDim.x), threadIdx.x, kSortThreads, counts);
   __syncthreads();
-  for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) {
+  for (int expert = threadIdx.x; expert < p.experts; expert += kSortThreads) {
     p.scratch[blockIdx.x * p.experts + expert] = counts[expert];
   }
 }
@@ -94,7 +94,8 @@ EX_DEVICE void place_slots(const SortParams& p, SlotRun run, const int* starts, 
 
 // Everything that no slot writes: sizes, padding and tails.
 EX_DEVICE void describe_experts(const SortParams& p, const int* sizes, const int* starts) {
-  const int thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads, total = starts[p.experts];
+  const int thread = blockIdx.x * kSortThreads + threadIdx.x, threads = gridDim.x * kSortThreads,
+            total = starts[p.experts];
   for (int expert = thread; expert < p.experts; expert += threads) {
     if (p.sizes) p.sizes[expert] = sizes[expert];
     if (p.ends) p.ends[expert] = starts[expert + 1];
@@ -116,11 +117,11 @@ EX_DEVICE void describe_experts(const SortParams& p, const int* sizes, const int
 }
 
 // Only the first `warps` warps place slots, because each needs a counter for every expert.
-__global__ void __launch_bounds__(kThreads) place_slots_kernel(const SortParams p, const int warps) {
+__global__ void __launch_bounds__(kSortThreads) place_slots_kernel(const SortParams p, const int warps) {
   extern __shared__ int counts[];
   int* const sizes = counts + warps * p.experts;
   int* const earlier = sizes + p.experts;  // slots of earlier blocks; the starts take its place
-  for (int i = threadIdx.x; i < (warps + 2) * p.experts; i += kThreads) counts[i] = 0;
+  for (int i = threadIdx.x; i < (warps + 2) * p.experts; i += kSortThreads) counts[i] = 0;
   __syncthreads();
   ptx::begin_kernel();
 
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(kThreads) place_slots_kernel(const SortParams 
   if (warp < warps) count_experts(p, run, lane_index(), 32, counts + warp * p.experts);
   if (gridDim.x > 1) {
 #pragma unroll 8
-    for (unsigned i = threadIdx.x; i < gridDim.x * p.experts; i += kThreads) {
+    for (unsigned i = threadIdx.x; i < gridDim.x * p.experts; i += kSortThreads) {
       const unsigned block = i / p.experts, expert = i % p.experts;
       const int count = p.scratch[i];
       if (block != blockIdx.x) atomicAdd(sizes + expert, count);
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(kThreads) place_slots_kernel(const SortParams 
     }
   }
   __syncthreads();
-  for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) {
+  for (int expert = threadIdx.x; expert < p.experts; expert += kSortThreads) {
     const int before = earlier[expert];
     int placed = before;
 #pragma unroll 8
@@ -163,9 +164,9 @@ int64_t sort_scratch_ints(int slots, int experts) { return block_count(slots) > 
 void sort_slots(const SortParams& p, const Stream& stream) {
   constexpr int kCounters = 3 * kMaxExperts;  // 48 KB
   const int blocks = block_count(p.slots);
-  const int warps = std::clamp(ceil_div(p.slots, 32), 1, std::min(kThreads / 32, kCounters / p.experts - 2));
-  if (blocks > 1) launch(count_slots_kernel, {dim3(blocks), dim3(kThreads), 4 * p.experts}, stream, p);
-  launch(place_slots_kernel, {dim3(blocks), dim3(kThreads), 4 * ((warps + 2) * p.experts + 1)}, stream, p, warps);
+  const int warps = std::clamp(ceil_div(p.slots, 32), 1, std::min(kSortThreads / 32, kCounters / p.experts - 2));
+  if (blocks > 1) launch(count_slots_kernel, {dim3(blocks), dim3(kSortThreads), 4 * p.experts}, stream, p);
+  launch(place_slots_kernel, {dim3(blocks), dim3(kSortThreads), 4 * ((warps + 2) * p.experts + 1)}, stream, p, warps);
 }
 
 }  // namespace ex
