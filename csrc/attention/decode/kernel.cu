@@ -229,6 +229,7 @@ static int choose_dealt_blocks(const Params& params, const Device& device, int r
   const bool draws_enough = draws_bandwidth(params, device, params.kv_heads * kMaxCluster);
   const int64_t piece_bytes = int64_t{keys} / kMaxCluster * token_bytes(params);
   if (!draws_enough && piece_bytes > kShortPieceBytes * params.kv_heads) return 0;
+  if (params.max_queries > 1 && piece_bytes > kShortPieceBytes) return 0;  // long ones gain more from an exact balance
   return std::min<int64_t>(room, units * kMaxCluster);
 }
 
