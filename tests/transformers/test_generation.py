@@ -11,6 +11,7 @@ import transformers
 
 from ex_kernels.transformers import patch
 from ex_kernels.transformers.generation import prefill
+from ex_kernels.transformers.layers.layer import Layer
 from support.generation import KINDS, STEPS, Watch, generate, new_model, our_model, shrink, stock_model, use_graphs
 from support.models import CACHE, VOCABULARY, WINDOW, padded_batch, tiny_model
 
@@ -328,3 +329,18 @@ def test_a_hook_is_not_skipped(watch, caplog):
 def test_disable_compile_means_no_graph(watch, caplog):
     assert_as_stock("qwen3_moe", watch, max_new_tokens=3, disable_compile=True)
     assert (watch.captures, reasons(caplog)) == (0, [])
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_the_last_layer_of_a_prefill_finishes_only_the_last_tokens(family, monkeypatch):
+    rows, call = [], Layer.__call__
+    model = our_model(family, CPU)
+    generate(model, max_new_tokens=1)  # which tries the layers
+
+    def counted(layer, *arguments):
+        rows.append(len((residual := call(layer, *arguments)).update))
+        return residual
+
+    monkeypatch.setattr(Layer, "__call__", counted)
+    generate(model, (11, 4, 9), max_new_tokens=1)
+    assert rows == [24] * (model.config.num_hidden_layers - 1) + [3]

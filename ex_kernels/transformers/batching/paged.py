@@ -102,7 +102,7 @@ class PagedRunner:
         residual: Residual | None = None
         for stretch in context.stretches:
             parts = upload(joined, stretch.device).split_with_sizes(sizes)
-            ids, positions, offsets, lengths, key_offsets, seats, last, *rest = parts
+            ids, positions, offsets, lengths, key_offsets, seats, choosing, *rest = parts
             slots = dict(zip(cache.tables, rest, strict=False))
             entries = {
                 window: part.view(len(spans), -1) for window, part in zip(slots, rest[len(slots) :], strict=True)
@@ -114,9 +114,9 @@ class PagedRunner:
             source = ids if residual is None else moved(residual, stretch.device)
             residual = stretch.run(decoder, source, Batch(offsets, longest_new, positions, angles, past))
         assert residual is not None
-        if len(last) == 0:
+        if len(choosing) == 0:
             return None, None
-        return decoder.logits(map_tensors(lambda rows: rows.index_select(0, last), residual)), None
+        return decoder.logits(map_tensors(lambda rows: rows.index_select(0, choosing), residual)), None
 
 
 def _describe(spans: Sequence[Span], tables: list[Tensor]) -> list[Tensor]:
@@ -124,11 +124,11 @@ def _describe(spans: Sequence[Span], tables: list[Tensor]) -> list[Tensor]:
     counts, ends = [span.end - span.start for span in spans], [span.end for span in spans]
     offsets = [0, *accumulate(counts)]
     ids = [token for span in spans for token in span.ids or (0,)]
-    last = [end - 1 for span, end in zip(spans, offsets[1:], strict=True) if span.chooses]
+    choosing = [number for number, span in enumerate(spans) if span.chooses]
     owners = torch.repeat_interleave(_on_host(counts))
     shifts = _on_host([end - offset for end, offset in zip(ends, offsets[1:], strict=True)])
     positions = torch.arange(len(ids), device="cpu") + shifts[owners]
-    by_span = map(_on_host, (offsets, ends, [0, *accumulate(ends)], [span.seat for span in spans], last))
+    by_span = map(_on_host, (offsets, ends, [0, *accumulate(ends)], [span.seat for span in spans], choosing))
     return [
         _on_host(ids),
         positions,

@@ -65,8 +65,7 @@ def _describe(context: Context, prompts: Prompts, spans: list[_Span]) -> list[Te
     lengths, counts = prompts.lengths, [end - start for _, start, end in spans]
     sequences, ends = [span.sequence for span in spans], [span.end for span in spans]
     offsets = [0, *accumulate(counts)]
-    last = [offsets[number + 1] - 1 for number, span in enumerate(spans) if span.end == lengths[span.sequence]]
-    lists = offsets, ends, [0, *accumulate(ends)], sequences, last
+    lists = offsets, ends, [0, *accumulate(ends)], sequences
     by_sequence = [torch.tensor(values, dtype=torch.int64, device="cpu") for values in lists]
 
     ids = torch.cat([prompts.new[row, start - lengths[row] :][: end - start] for row, start, end in spans])
@@ -90,14 +89,15 @@ def _run_piece(
     residual: Residual | None = None
     for stretch in context.stretches:
         parts = upload(joined, stretch.device).split_with_sizes(sizes)
-        ids, positions, offsets, lengths, key_offsets, state_ids, last, *rest = parts
+        ids, positions, offsets, lengths, key_offsets, state_ids, *rest = parts
         slots = dict(zip(cache.tables, rest, strict=False))
         tables = {window: part.view(len(spans), -1) for window, part in zip(slots, rest[len(slots) :], strict=True)}
         past = PagedPast(cache, slots, tables, lengths, key_offsets, longest, state_ids, is_first)
         source = ids if residual is None else moved(residual, stretch.device)
         residual = stretch.run(decoder, source, Batch(offsets, longest_new, positions, angles[stretch.device], past))
     assert residual is not None
-    return decoder.logits(map_tensors(lambda rows: rows.index_select(0, last), residual)) if len(last) else None
+    ended = sum(span.end == prompts.lengths[span.sequence] for span in spans)  # all but perhaps the last
+    return decoder.logits(map_tensors(lambda rows: rows[:ended], residual)) if ended else None
 
 
 def prefill(context: Context, prompts: Prompts, size: int) -> Tensor:

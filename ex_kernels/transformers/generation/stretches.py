@@ -21,8 +21,11 @@ class Stretch(NamedTuple):
     layers: list[Layer]
 
     def run(self, decoder: Decoder, source: Tensor | Residual, batch: Batch) -> Residual:
+        """The model's last layer returns a row for each sequence: of other tokens, only the cache is ever read."""
         residual = source if isinstance(source, Residual) else decoder.embed(source)
         for layer in self.layers:
+            if layer is decoder.layers[-1] and batch.longest > 1:
+                batch = batch._replace(last=batch.offsets[1:] - 1)
             residual = layer(residual, batch)
         return residual
 

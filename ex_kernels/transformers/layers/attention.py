@@ -105,8 +105,11 @@ class Attention:
                 **self._scales(keys),
             )  # fmt: skip
         else:
+            offsets, longest = batch.offsets, batch.longest
+            if batch.last is not None:
+                offsets, longest = torch.arange(len(offsets), device=offsets.device), 1
             _PREFILL(
-                query, keys, pages.values, out, pages.tables, batch.offsets, pages.offsets, batch.longest,
+                query, keys, pages.values, out, pages.tables, offsets, pages.offsets, longest,
                 pages.longest, scale, True, window_left, softcap=self.softcap, sinks=sinks, kv_starts=pages.starts,
                 **self._scales(keys),
             )  # fmt: skip
@@ -114,7 +117,10 @@ class Attention:
 
     def __call__(self, projected: Sequence[Tensor], batch: Batch) -> Tensor:
         query, key, value, gate = self._split(projected)
-        out = self._attend(query, self._remember(query, key, value, batch), batch)
+        pages = self._remember(query, key, value, batch)
+        if batch.last is not None:
+            query, gate = query.index_select(0, batch.last), None if gate is None else gate.index_select(0, batch.last)
+        out = self._attend(query, pages, batch)
         if gate is not None:
             if self.family.output_gate == "sigmoid":
                 return gated_project(self.output, out, gate, activation="sigmoid")

@@ -95,6 +95,7 @@ class Batch(NamedTuple):
     angles: Mapping[str, Tensor]  # by a layer's `rotary` name: [positions, R], R/2 cosines and then R/2 sines
     past: Past
     padding: Tensor | None = None  # bool [T], the tokens of left padding; our own loop has none
+    last: Tensor | None = None  # [B], each sequence's last token, if a layer is to return only those rows
 
 
 class Residual(NamedTuple):

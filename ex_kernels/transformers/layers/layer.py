@@ -40,7 +40,7 @@ class Mixer(Protocol):
         """The linear layers that read the normed input."""
 
     def __call__(self, projected: Sequence[Tensor], batch: Batch) -> Tensor:
-        """`[T, H]`, after the output projection."""
+        """`[T, H]`, after the output projection. It may return just the rows of `batch.last`."""
 
 
 def _mixer_of(module: Any, index: int, family: Family) -> Mixer:
@@ -76,6 +76,8 @@ class Layer:
     def __call__(self, residual: Residual, batch: Batch) -> Residual:
         _, total, projected = self.before_mixer(residual)
         update = self.mixer(projected, batch)
+        if batch.last is not None:
+            update, total = (x if len(x) == len(batch.last) else x.index_select(0, batch.last) for x in (update, total))
         if self.after_mixer is not None:
             update = self.after_mixer.normalize(update)
         normed, total, projected = self.before_feed_forward(Residual(update, total, None, self.scale))
