@@ -71,7 +71,7 @@ def _check_residual_norm(call: Call, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _check_norm_linear(
     call: Call, x: Tensor, residual: Tensor | None, norm_weight: Tensor, eps: float, format: str | None, *rest: Any
 ) -> tuple[Tensor, ...]:
-    outputs = list(_check_stream(call, "norm_weight", x, residual, norm_weight, eps, *rest[-3:]))
+    outputs = list(_check_stream(call, "norm_weight", x, residual, norm_weight, eps, *rest[-4:-1]))
     tokens, width = x.shape
     for i in range(MAX_PROJECTIONS):
         operands = rest[len(_PARTS) * i : len(_PARTS) * (i + 1)]
@@ -86,7 +86,7 @@ def _check_norm_linear(
 
 
 def _check_gated_linear(call: Call, x: Tensor, gate: Tensor, format: str | None, *rest: Any) -> Tensor:
-    *operands, activation, row_gate, norm_weight, eps = rest
+    *operands, activation, row_gate, norm_weight, eps, _ = rest
     call.dtype("x", x, *FLOATS)
     if x.dim() not in (2, 3):
         call.refuse_shape("x", x, "shape [T, K] or [T, heads, D]")
@@ -120,14 +120,14 @@ RESIDUAL_NORM = define(
 )
 FUSED_NORM_LINEAR = define(
     "fused_norm_linear(Tensor x, Tensor? residual, Tensor norm_weight, float eps, str? format, "
-    f"{', '.join(_weight(f'w{i}_', i == 0) for i in range(MAX_PROJECTIONS))}, {_STREAM_OPTIONS}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"{', '.join(_weight(f'w{i}_', i == 0) for i in range(MAX_PROJECTIONS))}, {_STREAM_OPTIONS}, "
+    "bool weights_ready=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _check_norm_linear,
     torch_tier.norm_linear,
 )
 FUSED_GATED_LINEAR = define(
     f'fused_gated_linear(Tensor x, Tensor gate, str? format, {_weight("", True)}, *, str activation="silu", '
-    "Tensor? row_gate=None, Tensor? norm_weight=None, float eps=0.0) -> Tensor",
+    "Tensor? row_gate=None, Tensor? norm_weight=None, float eps=0.0, bool weights_ready=False) -> Tensor",
     _check_gated_linear,
     torch_tier.gated_linear,
 )
@@ -170,7 +170,7 @@ def fused_norm_linear(
     w2_global_scales: Tensor | None = None, w2_bias: Tensor | None = None,
     w3_weight: Tensor | None = None, w3_scales: Tensor | None = None, w3_zeros: Tensor | None = None,
     w3_global_scales: Tensor | None = None, w3_bias: Tensor | None = None,
-    *, extra: Tensor | None = None, scale: float = 1.0, weight_offset: float = 0.0,
+    *, extra: Tensor | None = None, scale: float = 1.0, weight_offset: float = 0.0, weights_ready: bool = False,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """`norm_linear` on operands. Returns `normed`, `total` and four outputs, which are `[T, 0]` without a weight.
 
@@ -181,7 +181,7 @@ def fused_norm_linear(
         w1_weight, w1_scales, w1_zeros, w1_global_scales, w1_bias,
         w2_weight, w2_scales, w2_zeros, w2_global_scales, w2_bias,
         w3_weight, w3_scales, w3_zeros, w3_global_scales, w3_bias,
-        extra=extra, scale=scale, weight_offset=weight_offset,
+        extra=extra, scale=scale, weight_offset=weight_offset, weights_ready=weights_ready,
     )  # fmt: skip
 
 
@@ -199,11 +199,12 @@ def fused_gated_linear(
     row_gate: Tensor | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 0.0,
+    weights_ready: bool = False,
 ) -> Tensor:
     """`gated_linear` on operands. With a `format`, `weight` is the codes of a packed weight, with E = 1."""
     return FUSED_GATED_LINEAR(
         x, gate, format, weight, scales, zeros, global_scales, bias,
-        activation=activation, row_gate=row_gate, norm_weight=norm_weight, eps=eps,
+        activation=activation, row_gate=row_gate, norm_weight=norm_weight, eps=eps, weights_ready=weights_ready,
     )  # fmt: skip
 
 
@@ -232,11 +233,12 @@ def norm_linear(
     extra: Tensor | None = None,
     scale: float = 1.0,
     weight_offset: float = 0.0,
+    weights_ready: bool = False,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """`residual_norm`, then `linear(normed, weight, bias)` for each weight. Returns `(normed, total, outputs)`.
 
     There are one to four weights `[N, H]` of one format, such as q, k and v. An output's rows are padded to a multiple
-    of 8, so it is contiguous only if its N is one.
+    of 8, so it is contiguous only if its N is one. `weights_ready` is as in `linear`.
     """
     _NORM_LINEAR.between("weights", len(weights), 1, MAX_PROJECTIONS, "length")
     biases = [None] * len(weights) if biases is None else biases
@@ -247,8 +249,9 @@ def norm_linear(
         _NORM_LINEAR.refuse("weights", f"formats {', '.join(part[0] or 'unpacked' for part in parts)}", "one format")
     flat = [tensor for part, bias in zip(parts, biases, strict=True) for tensor in (*part[1:], bias)]
     normed, total, *outputs = FUSED_NORM_LINEAR(
-        x, residual, norm_weight, eps, parts[0][0], *flat, extra=extra, scale=scale, weight_offset=weight_offset
-    )
+        x, residual, norm_weight, eps, parts[0][0], *flat,
+        extra=extra, scale=scale, weight_offset=weight_offset, weights_ready=weights_ready,
+    )  # fmt: skip
     return normed, total, outputs[: len(weights)]
 
 
@@ -262,6 +265,7 @@ def gated_linear(
     row_gate: Tensor | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 0.0,
+    weights_ready: bool = False,
 ) -> Tensor:
     """`linear(x * activation(gate) * sigmoid(row_gate), weight, bias)`. The product is rounded once. Returns `[T, N]`.
 
@@ -274,8 +278,9 @@ def gated_linear(
         row_gate: `[T]`, in any float: a shared expert's gate.
         norm_weight: `[D]`, up to 512 long. Each head of `x` then first goes through `rms_norm` with it.
         eps: Of that norm.
+        weights_ready: As in `linear`.
     """
     return FUSED_GATED_LINEAR(
         x, gate, *_operands(_GATED_LINEAR, "weight", weight, x), bias,
-        activation=activation, row_gate=row_gate, norm_weight=norm_weight, eps=eps,
+        activation=activation, row_gate=row_gate, norm_weight=norm_weight, eps=eps, weights_ready=weights_ready,
     )  # fmt: skip

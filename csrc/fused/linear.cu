@@ -1,8 +1,8 @@
 // The GEMV of a dense product, with a prologue. Each block serves one of the projections.
 //
 // Schedule: prefetch the first weights into L2; wait for the kernel ahead; request the input's operands, and then the
-// first step's weights; work out the whole input, into shared memory; meet; run the GEMV. The last block also writes
-// the norm's results for later kernels.
+// first step's weights, unless they were ready and requested before the wait; work out the whole input, into shared
+// memory; meet; run the GEMV. The last block also writes the norm's results for later kernels.
 #include "formats/dispatch.cuh"
 #include "fused/inputs.cuh"
 #include "fused/linear.h"
@@ -11,7 +11,8 @@
 namespace ex {
 namespace {
 
-constexpr int kMostInputValues = 32768;  // beyond, each block's reading them takes longer than a launch
+// Each block reads the whole input, and so many values take it about as long as a launch that the fusion saves.
+constexpr int kValuesForALaunch = 12288, kMostInputValues = 32768;
 constexpr int kStaticSharedBytes = 17 << 10;
 
 // A chunk more puts neighbouring tokens on other banks.
@@ -21,7 +22,7 @@ struct FusedLinearParams {
   int first_blocks[kMaxProjections];  // INT_MAX past the last projection
   int blocks[kMaxProjections];
   int rows, row_warps;
-  bool normalizes;
+  bool normalizes, weights_ready;
   ResidualNorm norm;
   GatedRows gated;
   GemvParams projections[kMaxProjections];
@@ -56,9 +57,13 @@ __global__ void __launch_bounds__(32 * gemv_max_warps(Mma::kTier), 1)
     prefetch_first_items<F>(own, entry);
     __syncwarp();
     Gemv<Mma, F, StagedEntry> gemv(own, entry);
+    const bool early = EX_TIER == 90 && p.weights_ready;
+    if (early) gemv.request_weights();
     ptx::begin_kernel();
 
-    const auto start = [&] { gemv.request_weights(); };
+    const auto start = [&] {
+      if (!early) gemv.request_weights();
+    };
     const auto stage = [&, stride = static_cast<int>(own.x_stride)](int row, int chunk, const Vector<T, 8>& values) {
       values.store(reinterpret_cast<T*>(staged) + row * stride + 8 * chunk);
     };
@@ -91,16 +96,19 @@ int staged_bytes(int rows, int chunks) { return 2 * rows * staged_stride(chunks)
 
 }  // namespace
 
-bool fuses_input(int rows, int chunks, const Device& device) {
-  return rows <= kGemvRows && int64_t{8} * rows * chunks <= kMostInputValues &&
+bool fuses_input(int rows, int chunks, int projections, const Device& device) {
+  const int most_values = std::min(projections * kValuesForALaunch, kMostInputValues);
+  return rows <= kGemvRows && int64_t{8} * rows * chunks <= most_values &&
          staged_bytes(rows, chunks) + kStaticSharedBytes <= device.shared_bytes;
 }
 
 void fused_linear(const std::variant<ResidualNorm, GatedRows>& input,
-                  const std::vector<ProjectionAndOutput>& projections, DType dtype, const Stream& stream) {
+                  const std::vector<ProjectionAndOutput>& projections, DType dtype, bool weights_ready,
+                  const Stream& stream) {
   FusedLinearParams p{};
   p.normalizes = std::holds_alternative<ResidualNorm>(input);
   p.normalizes ? void(p.norm = std::get<ResidualNorm>(input)) : void(p.gated = std::get<GatedRows>(input));
+  p.weights_ready = weights_ready;
   p.rows = p.normalizes ? p.norm.rows : p.gated.rows;
   const int chunks = p.normalizes ? p.norm.chunks : p.gated.chunks;
 

@@ -18,10 +18,11 @@ struct ProjectionAndOutput {
 };
 
 // Whether so many rows are few enough for each block to work them out for itself, and keep them.
-bool fuses_input(int rows, int chunks, const Device& device);
+bool fuses_input(int rows, int chunks, int projections, const Device& device);
 
-// The projections have one format.
+// The projections have one format. If `weights_ready`, the kernel ahead in the stream does not write them.
 void fused_linear(const std::variant<ResidualNorm, GatedRows>& input,
-                  const std::vector<ProjectionAndOutput>& projections, DType dtype, const Stream& stream);
+                  const std::vector<ProjectionAndOutput>& projections, DType dtype, bool weights_ready,
+                  const Stream& stream);
 
 }  // namespace ex

@@ -52,8 +52,7 @@ struct GemmParams {
   const float* row_scales = nullptr;  // applied in fp32
   uint8_t* escaped_rows = nullptr;    // optional, and zero; a gated product marks rows with an escape (overflow.cuh)
 
-  // The kernel just ahead in the stream is ours and writes nothing but x and row_scales, so the weights may be read
-  // before it ends.
+  // The kernel just ahead in the stream writes neither the weights nor the counts, so they may be read before it ends.
   bool weights_ready = false;
   int* tile_counter = nullptr;    // optional, and zero; with it, persistent blocks take the next tile as they come free
   float* partial_sums = nullptr;  // as many as partial_sum_count says

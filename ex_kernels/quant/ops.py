@@ -47,7 +47,7 @@ def _check_whole_runs(call: Call, name: str, x: Tensor, letter: str) -> None:
 
 
 def _check_linear(call: Call, x: Tensor, *rest: Any) -> Tensor:
-    *operands, bias = rest
+    *operands, bias, _ = rest
     k = check_linear_input(call, x)
     _check_whole_runs(call, "x", x, "K")
     _, n = _check_weight(call, "", operands, x, 1, "N", k)
@@ -106,7 +106,9 @@ _OPTIONS = (
     "float up_offset=0.0"
 )
 LINEAR_QUANTIZED = define(
-    f"linear_quantized(Tensor x, {_weight()}, Tensor? bias=None) -> Tensor", _check_linear, torch_tier.linear
+    f"linear_quantized(Tensor x, {_weight()}, Tensor? bias=None, *, bool weights_ready=False) -> Tensor",
+    _check_linear,
+    torch_tier.linear,
 )
 GROUP_GEMM_QUANTIZED = define(
     f"group_gemm_quantized(Tensor x, {_weight()}, Tensor counts, Tensor? dst_src=None) -> Tensor",
@@ -135,9 +137,11 @@ def linear_quantized(
     zeros: Tensor | None,
     global_scales: Tensor | None,
     bias: Tensor | None = None,
+    *,
+    weights_ready: bool = False,
 ) -> Tensor:
     """`linear` on `*weight.operands`, whose tensors have E = 1. The values take the dtype of `x`."""
-    return LINEAR_QUANTIZED(x, format, codes, scales, zeros, global_scales, bias)
+    return LINEAR_QUANTIZED(x, format, codes, scales, zeros, global_scales, bias, weights_ready=weights_ready)
 
 
 def group_gemm_quantized(

@@ -18,7 +18,7 @@ def _linear(call: Call, x: Tensor, format: str | None, operands: Sequence[Any]) 
         return x[:, :0]
     if format is None:
         return gemm.linear(call, x, operands[0], operands[-1])
-    return quantized.linear(call, x, format, *operands)
+    return quantized.linear(call, x, format, *operands, False)
 
 
 def residual_norm(
@@ -40,12 +40,12 @@ def residual_norm(
 def norm_linear(
     call: Call, x: Tensor, residual: Tensor | None, norm_weight: Tensor, eps: float, format: str | None, *rest: Any
 ) -> tuple[Tensor, ...]:
-    normed, total = residual_norm(call, x, residual, norm_weight, eps, *rest[-3:])
-    return normed, total, *(_linear(call, normed, format, rest[i : i + 5]) for i in range(0, len(rest) - 3, 5))
+    normed, total = residual_norm(call, x, residual, norm_weight, eps, *rest[-4:-1])
+    return normed, total, *(_linear(call, normed, format, rest[i : i + 5]) for i in range(0, len(rest) - 4, 5))
 
 
 def gated_linear(call: Call, x: Tensor, gate: Tensor, format: str | None, *rest: Any) -> Tensor:
-    *operands, activation, row_gate, norm_weight, eps = rest
+    *operands, activation, row_gate, norm_weight, eps, _ = rest
     gate = gate.float()
     if activation.startswith("gelu"):
         gate = functional.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none")

@@ -40,7 +40,7 @@ def multiply(
     return out
 
 
-def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, weights_ready: bool = False) -> Tensor:
     return multiply(x, weight[None], 0, bias, x.dtype)
 
 

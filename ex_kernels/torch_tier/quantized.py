@@ -19,7 +19,7 @@ def _weight(operands: Sequence[Any], x: Tensor) -> QuantizedWeight:
 
 
 def linear(call: Call, x: Tensor, *rest: Any) -> Tensor:
-    *operands, bias = rest
+    *operands, bias, _ = rest
     return gemm.multiply(x, _weight(operands, x), 0, bias, x.dtype)
 
 

@@ -11,6 +11,7 @@
 #include "attention/common/key_loop.cuh"
 #include "attention/common/partial.cuh"
 #include "attention/decode/dealing.cuh"
+#include "attention/decode/prefetch.cuh"
 #include "attention/decode/schedule.cuh"
 #include "ptx/sm90.cuh"
 
@@ -184,6 +185,10 @@ __global__ void __launch_bounds__(Shape::kWarps * 32, Shape::kBlocksPerSm)
     decode_kernel(const __grid_constant__ Params params, const __grid_constant__ DecodePlan plan) {
   if constexpr (builds_tier(Shape::Mma::kTier)) {
     auto& shared = Shape::shared();
+    if constexpr (EX_TIER == 90) {
+      if (plan.prefetches) prefetch_latest_keys<Shape::Cache::kBytes>(params);
+      __syncwarp();
+    }
     ptx::begin_kernel();
     if (plan.cluster == 0) Shape::Schedule::begin(shared.schedule, params, plan);
     while (true) {
@@ -259,8 +264,10 @@ void launch_decode(const Params& params, const Stream& stream, const Allocate& a
   }
   if (const int cluster = choose_cluster(params, device, Shape::kKeyStep)) {
     const dim3 grid(cluster, params.kv_heads, params.sequences);
+    const int64_t blocks = int64_t{cluster} * params.kv_heads * params.sequences;
+    const bool prefetches = params.pages.data && params.key_lengths && 2 * blocks <= device.sm_count;
     return launch(decode_kernel<Shape>, {grid, block, kSharedBytes, dim3(cluster)}, stream, params,
-                  DecodePlan{cluster, {}});
+                  DecodePlan{cluster, {}, 0, prefetches});
   }
   // With cp.async one block keeps an SM's loads in flight; a second pays only by covering the gaps between units.
   const int units = params.sequences * params.kv_heads;

@@ -12,6 +12,7 @@ struct DecodePlan {
   WorkList list;
   // If not 0, the clusters are dealt to the units on the GPU (dealing.cuh), which has this many SMs.
   int dealing_sms;
+  bool prefetches;
 };
 
 // Lays the units end to end, by their real lengths in tiles, and gives each block an equal stretch of that line.

@@ -81,7 +81,10 @@ class Linear {
     return {own, out.data(), out.size(1)};
   }
 
-  void multiply(const Tensor& x, const Tensor& out) { run_dense_product(call_, x, projection(), bias_, out); }
+  // Behind the kernel that makes x, which writes no weights.
+  void multiply(const Tensor& x, const Tensor& out) {
+    run_dense_product(call_, x, projection(), bias_, out, /*weights_ready=*/true);
+  }
 
   void multiply_nothing(const Tensor& out) const {
     call_.fill_with_zeros(out);
@@ -172,7 +175,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> norm_linear(
     const OptionalTensor& zeros2, const OptionalTensor& global2, const OptionalTensor& bias2,
     const OptionalTensor& weight3, const OptionalTensor& scales3, const OptionalTensor& zeros3,
     const OptionalTensor& global3, const OptionalTensor& bias3, const OptionalTensor& extra, double scale,
-    double weight_offset) {
+    double weight_offset, bool weights_ready) {
   const ResidualArguments arguments{x, residual, norm_weight, eps, extra, scale, weight_offset};
   call.check_matrix_dtype("x", x);
   arguments.check(call, "norm_weight");
@@ -205,13 +208,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> norm_linear(
   } else {
     const ResidualNorm input = arguments.params(readable, normed, total);
     std::vector<ProjectionAndOutput> fused;
-    if (fuses_input(input.rows, input.chunks, call.stream.device))
+    int products = 0;
+    for_each_product([&](Linear&, const Tensor&) { ++products; });
+    if (fuses_input(input.rows, input.chunks, products, call.stream.device))
       for_each_product([&](Linear& linear, const Tensor& out) { fused.push_back(linear.fused(out)); });
     if (fused.empty()) {
       residual_norm(input, x.dtype(), call.stream);
       for_each_product([&](Linear& linear, const Tensor& out) { linear.multiply(normed, out); });
     } else {
-      fused_linear(input, fused, x.dtype(), call.stream);
+      fused_linear(input, fused, x.dtype(), weights_ready && !call.has_warned_of_copy(), call.stream);
     }
   }
   const auto result = [&](int i) { return linears[i] ? linears[i]->unpadded(outs[i]) : std::move(outs[i]); };
@@ -241,7 +246,7 @@ HeadsView heads_of(const Call& call, Readable& readable, const Tensor& given, in
 Tensor gated_linear(const Call& call, const Tensor& x, const Tensor& gate, const OptionalName& format,
                     const Tensor& weight, const OptionalTensor& scales, const OptionalTensor& zeros,
                     const OptionalTensor& global_scales, const OptionalTensor& bias, const std::string& activation,
-                    const OptionalTensor& row_gate, const OptionalTensor& norm_weight, double eps) {
+                    const OptionalTensor& row_gate, const OptionalTensor& norm_weight, double eps, bool weights_ready) {
   call.check_matrix_dtype("x", x);
   if (x.dim() != 2 && x.dim() != 3) call.refuse("x", "shape " + to_text(x.shape()), "shape [T, K] or [T, heads, D]");
   const int64_t rows = x.size(0), head_size = x.size(-1), size_k = x.dim() == 2 ? head_size : x.size(1) * head_size;
@@ -274,8 +279,9 @@ Tensor gated_linear(const Call& call, const Tensor& x, const Tensor& gate, const
                           gating,
                           row_gate ? row_gate->floats() : FloatView{},
                           norm_weight ? readable.norm_weight(*norm_weight, eps, 0) : NormWeight{}};
-    if (fuses_input(input.rows, chunks, call.stream.device)) {
-      fused_linear(input, {linear.fused(out)}, x.dtype(), call.stream);
+    if (fuses_input(input.rows, chunks, 1, call.stream.device)) {
+      const ProjectionAndOutput fused = linear.fused(out);
+      fused_linear(input, {fused}, x.dtype(), weights_ready && !call.has_warned_of_copy(), call.stream);
     } else {
       const Tensor inner = padded_output(call, rows, size_k, x.dtype());
       gate_rows(input, inner.data(), x.dtype(), call.stream);

@@ -25,7 +25,8 @@ Projection readable_projection(const Call& call, const char* name, const Tensor&
 
 // x [..., K] times the weights that `read` gives, which it need not do for an empty product.
 template <typename Read>
-Tensor multiply_dense(const Call& call, const Tensor& given, int64_t columns, const OptionalTensor& bias, Read read) {
+Tensor multiply_dense(const Call& call, const Tensor& given, int64_t columns, const OptionalTensor& bias,
+                      bool weights_ready, Read read) {
   Shape shape = given.shape();
   shape.back() = columns;
   if (given.numel() == 0 || columns == 0) {
@@ -35,7 +36,7 @@ Tensor multiply_dense(const Call& call, const Tensor& given, int64_t columns, co
   }
   const Tensor x = with_matrix_rows(call, given.dim() == 2 ? given : dense_rows(call, given));
   Tensor out = padded_output(call, x.size(0), columns, x.dtype());
-  run_dense_product(call, x, read(), bias, out);
+  run_dense_product(call, x, read(), bias, out, weights_ready);
   out = trimmed(call, std::move(out), columns);
   return shape.size() == 2 ? std::move(out) : out.view(shape, dense_strides(shape));
 }
@@ -55,26 +56,26 @@ void check_linear_bias(const Call& call, const Tensor& x, int64_t columns, const
   call.check_shape("bias", *bias, {columns});
 }
 
-Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
+Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const OptionalTensor& bias, bool weights_ready) {
   check_linear_input(call, x);
   call.check_dtype("weight", weight, {x.dtype()});
   check_matrix(call, "weight", weight, {"N", x.size(-1)});
   check_linear_bias(call, x, weight.size(0), bias);
   Tensor stack = weight.view({1, weight.size(0), weight.size(1)}, {0, weight.stride(0), weight.stride(1)});
-  return multiply_dense(call, x, weight.size(0), bias,
+  return multiply_dense(call, x, weight.size(0), bias, weights_ready,
                         [&] { return readable_projection(call, "weight", weight, stack); });
 }
 
 Tensor linear_quantized(const Call& call, const Tensor& x, const std::string& format, const Tensor& codes,
                         const Tensor& scales, const OptionalTensor& zeros, const OptionalTensor& global_scales,
-                        const OptionalTensor& bias) {
+                        const OptionalTensor& bias, bool weights_ready) {
   PackedWeight weight{"", format, codes, scales, zeros, global_scales};
   check_linear_input(call, x);
   check_whole_runs(call, "x", x, "K");
   weight.check_codes(call, 1, "N", x.size(-1));
   weight.check_scales(call, x.dtype());
   check_linear_bias(call, x, codes.size(1), bias);
-  return multiply_dense(call, x, codes.size(1), bias, [&] { return weight.projection(call); });
+  return multiply_dense(call, x, codes.size(1), bias, weights_ready, [&] { return weight.projection(call); });
 }
 
 Tensor hgemm(const Call& call, const Tensor& a, const Tensor& b) {
@@ -83,7 +84,8 @@ Tensor hgemm(const Call& call, const Tensor& a, const Tensor& b) {
   call.check_dtype("b", b, {a.dtype()});
   check_matrix(call, "b", b, {a.size(1), "N"});
   Tensor stack = as_weights(b);
-  return multiply_dense(call, a, b.size(1), {}, [&] { return readable_projection(call, "b", b, stack); });
+  return multiply_dense(call, a, b.size(1), {}, /*weights_ready=*/false,
+                        [&] { return readable_projection(call, "b", b, stack); });
 }
 
 void check_group_values(const Call& call, const Tensor& counts, const OptionalTensor& dst_src, int64_t rows) {

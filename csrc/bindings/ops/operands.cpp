@@ -80,7 +80,7 @@ GemmParams product_of(const Tensor& x, const Projection& projection, const Tenso
 }
 
 void run_dense_product(const Call& call, const Tensor& x, const Projection& projection,
-                       const std::optional<Tensor>& bias, const Tensor& out) {
+                       const std::optional<Tensor>& bias, const Tensor& out, bool weights_ready) {
   GemmParams params = product_of(x, projection, out);
   std::optional<Tensor> whole_bias, partial_sums;
   if (bias) {
@@ -88,6 +88,7 @@ void run_dense_product(const Call& call, const Tensor& x, const Projection& proj
     params.projection.bias = {whole_bias->data(), 0, 1};
   }
   const GemmPlan plan = plan_gemm(problem_of(params), call.stream.device);
+  params.weights_ready = weights_ready && plan.kernel == GemmKernel::kGemv && !call.has_warned_of_copy();
   if (const int64_t count = partial_sum_count(params, plan)) {
     partial_sums = call.empty({count}, DType::kFloat32);
     params.partial_sums = partial_sums->data<float>();

@@ -38,7 +38,7 @@ Projection projection_of(const Tensor& weights);
 // `x` has matrix rows, and `out` comes from `padded_output`.
 GemmParams product_of(const Tensor& x, const Projection& projection, const Tensor& out);
 void run_dense_product(const Call& call, const Tensor& x, const Projection& projection,
-                       const std::optional<Tensor>& bias, const Tensor& out);
+                       const std::optional<Tensor>& bias, const Tensor& out, bool weights_ready);
 
 inline Router router_of(const Tensor& logits, bool renormalize) {
   return {logits.floats(), logits.stride(0), renormalize};

@@ -184,6 +184,7 @@ Tensor Call::padded_copy(const Tensor& tensor) const {
 void Call::warn_of_copy(const char* name, const Tensor& tensor, const char* remedy) const {
   static std::mutex mutex;
   static std::set<std::string> warned;
+  copied_ = true;
   const std::string subject = std::string(op_) + ": " + name;
   {
     const std::lock_guard<std::mutex> lock(mutex);

@@ -63,9 +63,11 @@ class Call {
   void warn_of_copy(
       const char* name, const Tensor& tensor,
       const char* remedy = "Rows that are dense, 16-byte aligned and a multiple of 8 long need no copy.") const;
+  bool has_warned_of_copy() const { return copied_; }  // or would have, were it the first
 
  private:
   const char* op_;
+  mutable bool copied_ = false;
 };
 
 }  // namespace ex

@@ -124,8 +124,12 @@ class Gemv {
     if (--cursor_steps_ > 0) return cursor_.advance(p_);
     if (next_item_ >= items_) return cursor_.stop();
     const Place place = locate(next_item_, kOut ? next_step_ : first_step_);
-    cursor_.seek(p_, tokens(), rows_of(place, Product::line()), entries_.x_row(place.entry, Product::line()),
-                 place.k + Product::run() * F::kRunK);
+    const LaneRows rows = rows_of(place, Product::line());
+    cursor_.seek(p_, tokens(), rows, entries_.x_row(place.entry, Product::line()), place.k + Product::run() * F::kRunK);
+    // The bias is read after the last step, when nothing would hide its way from memory.
+    if (w_.bias.data && place.k == 0 && rows.count > 0) {
+      ptx::prefetch_l2(static_cast<const T*>(w_.bias.data) + w_.bias.offset(rows.expert, rows.column, rows.up));
+    }
     cursor_steps_ = place.steps;
     next_step_ += place.steps;
     if (!kOut || next_step_ == end_step_) next_item_ += item_stride(), next_step_ = first_step_;

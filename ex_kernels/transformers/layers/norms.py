@@ -51,7 +51,7 @@ class RmsNorm:
             flat = [tensor for linear in self.fused for tensor in operands(linear)]
             normed, total, *outputs = _NORM_LINEAR(
                 update, before, self.weight, self.eps, self.format, *flat,
-                extra=extra, scale=scale, weight_offset=self.offset,
+                extra=extra, scale=scale, weight_offset=self.offset, weights_ready=True,
             )  # fmt: skip
             del outputs[len(self.fused) :]
         else:

@@ -1,4 +1,7 @@
-"""Our ops on a model's linear layers, plain or packed. Each call reads the layer's current tensors."""
+"""Our ops on a model's linear layers, plain or packed. Each call reads the layer's current tensors.
+
+No kernel of a layer writes weights, so they are always ready.
+"""
 
 from __future__ import annotations
 
@@ -40,9 +43,10 @@ def project(linear: Any, x: Tensor) -> Tensor:
     """`linear(x)`. A router with a `weight`, and perhaps a `bias`, counts as a linear layer."""
     format = format_of(linear)
     if format is None:
-        return _LINEAR(x, linear._parameters["weight"], linear._parameters.get("bias"))
+        return _LINEAR(x, linear._parameters["weight"], linear._parameters.get("bias"), weights_ready=True)
     order = linear._buffers["order"]
-    return _LINEAR_QUANTIZED(x if order is None else x.index_select(-1, order[0]), format, *operands(linear))
+    x = x if order is None else x.index_select(-1, order[0])
+    return _LINEAR_QUANTIZED(x, format, *operands(linear), weights_ready=True)
 
 
 def _gated(
@@ -64,4 +68,4 @@ def gated_project(linear: Any, x: Tensor, gate: Tensor, **options: Any) -> Tenso
     """`gated_linear` with the layer's weight and bias."""
     if is_reordered(linear):
         return project(linear, _gated(x, gate, **options))
-    return _GATED_LINEAR(x, gate, format_of(linear), *operands(linear), **options)
+    return _GATED_LINEAR(x, gate, format_of(linear), *operands(linear), **options, weights_ready=True)

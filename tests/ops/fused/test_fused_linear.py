@@ -180,3 +180,20 @@ def test_each_head_is_normalised_by_itself(make, shape):
 @pytest.mark.parametrize(("k", "n"), [(512, 2048), (4096, 2048), (14336, 4096), (33024, 64)])
 def test_gated_linear_at_models_widths(cuda, scheme, k, n):
     assert_gated_linear(Maker(cuda), scheme, (k,), n, (1, 2, 3, 4, 6, 7, 8, 300))
+
+
+@pytest.mark.sanitize
+@each_scheme([None, SCHEMES[0]])
+@pytest.mark.filterwarnings("ignore:.*is copied on every call")
+@pytest.mark.parametrize(("rows", "n"), [(1, 272), (8, 272), (3, 70), (20, 272)])  # scales of 70 rows are copied
+def test_ready_weights_give_the_same_bits(device, scheme, rows, n):
+    make = Maker(device, torch.float16)
+    (weight, _), bias, x = matrix(make, scheme, n, 1056), make.normal(n), make.normal(rows, 1056)
+
+    def products(ready):
+        """The last one's input is still being written when its launch begins."""
+        gated = ex_kernels.gated_linear(x, x, weight, bias, weights_ready=ready)
+        normed, _, (out,) = ex_kernels.norm_linear(x, None, x[0], EPS, [weight], [bias], weights_ready=ready)
+        return [gated, out, ex_kernels.linear(normed, weight, bias, weights_ready=ready)]
+
+    assert_same_bits(products(True), products(False))
