@@ -1,20 +1,24 @@
-"""Builds every kernel into the one module ex_kernels._C. docs/install.md lists the settings.
+"""Builds the tensor-core tiers into ex_kernels._C, and the portable tier into libportable.so. See docs/install.md.
 
-The module uses the stable ABIs alone, so it loads beside any torch from 2.10 and any Python from 3.10.
+The module uses the stable ABIs alone, so it loads beside any torch from 2.10 and any Python from 3.10. The library
+uses neither torch nor Python.
 """
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
-from setuptools import setup
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SCRIPTS = Path(__file__).resolve().parent / "scripts"
 sys.path.insert(0, str(SCRIPTS))
 
 from ex_build import BuildError, say  # noqa: E402
-from ex_build.plan import OLDEST_TORCH, Plan, plan_build  # noqa: E402
+from ex_build.library_command import LIBRARY, with_library  # noqa: E402
+from ex_build.plan import OLDEST_TORCH, Plan, TensorCorePlan, plan_build  # noqa: E402
 from ex_build.targets import gencode_flags  # noqa: E402
 from ex_build.units import join_units  # noqa: E402
 
@@ -23,17 +27,19 @@ COMMON_FLAGS = ["-std=c++17", "-O3"]
 HIDDEN = ["-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 
 
-def cuda_arguments(plan: Plan) -> dict[str, Any]:
+def tensor_core_module(plan: TensorCorePlan, jobs: int) -> tuple[Extension, type[build_ext]]:
+    say(f"building for {plan.built_targets} with CUDA {plan.toolkit.release} ({plan.toolkit.home}), {jobs} jobs")
     os.environ["CUDA_HOME"] = str(plan.toolkit.home)  # Or torch announces a guess of its own as it is imported.
     from torch.utils.cpp_extension import CUDAExtension, include_paths, library_paths  # Only kernels need torch.
 
     from ex_build.torch_helpers import build_command, use_toolkit
 
-    use_toolkit(plan)
+    use_toolkit(plan, jobs)
     major, minor = OLDEST_TORCH
+    sources = [path for path in (*CSRC.rglob("*.cu"), *CSRC.rglob("*.cpp")) if CSRC / "portable" not in path.parents]
     extension = CUDAExtension(
         "ex_kernels._C",
-        sources=join_units(CSRC, [*CSRC.rglob("*.cu"), *CSRC.rglob("*.cpp")], Path(plan.object_folder, "units")),
+        sources=join_units(CSRC, sources, Path(plan.object_folder, "units")),
         py_limited_api=True,
         extra_compile_args={
             "cxx": [
@@ -61,9 +67,20 @@ def cuda_arguments(plan: Plan) -> dict[str, Any]:
     extension.include_dirs = [str(CSRC.resolve())]
     extension.library_dirs = [*library_paths(), *plan.toolkit.library_dirs]
     extension.libraries = ["torch_cpu", "cudart_static", "dl", "rt", "pthread"]
+    return extension, build_command(plan)
+
+
+def kernel_arguments(plan: Plan) -> dict[str, Any]:
+    # ninja lies beside the interpreter of an environment that was not activated.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    say(f"building the portable tier for {plan.portable.description}")
+    extensions, command = [Extension(LIBRARY, sources=[])], build_ext
+    if plan.tensor_cores:
+        module, command = tensor_core_module(plan.tensor_cores, plan.jobs)
+        extensions.append(module)
     return {
-        "ext_modules": [extension],
-        "cmdclass": {"build_ext": build_command(plan)},
+        "ext_modules": extensions,
+        "cmdclass": {"build_ext": with_library(command, plan, CSRC)},
         "options": {"bdist_wheel": {"py_limited_api": "cp310"}},
     }
 
@@ -73,6 +90,4 @@ try:
 except BuildError as error:
     sys.exit(f"ex_kernels: error: {error}")
 
-if plan:
-    say(f"building for {plan.built_targets} with CUDA {plan.toolkit.release} ({plan.toolkit.home}), {plan.jobs} jobs")
-setup(**(cuda_arguments(plan) if plan else {}))
+setup(**(kernel_arguments(plan) if plan else {}))

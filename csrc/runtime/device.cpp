@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <stdexcept>
 
@@ -21,6 +22,36 @@ int attribute(cudaDeviceAttr name, int index) {
   int value = 0;
   check_cuda(cudaDeviceGetAttribute(&value, name, index), "reading the GPU's limits");
   return value;
+}
+
+#ifdef EX_PORTABLE
+
+// Asks only what CUDA 10.2 and HIP can answer too.
+void read_limits(Device& device, const cudaFuncAttributes&) {
+  device.tier = Tier::kPortable;
+  device.sm_count = attribute(cudaDevAttrMultiProcessorCount, device.index);
+  device.shared_bytes = device.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerBlock, device.index);
+  device.l2_bytes = attribute(cudaDevAttrL2CacheSize, device.index);
+}
+
+#else
+
+// The chips TU116 and TU117 report 7.5 like the rest of Turing, so only a card's name tells that it has one.
+constexpr const char* kWithoutTensorCores[] = {"GTX 16", "MX450", "MX550", "CMP 30HX", "T400", "T500",
+                                               "T550",   "T600",  "T1000", "T1200",    "T2000"};
+
+bool lacks_tensor_cores(const Device& device) {
+  if (device.capability != "7.5") return false;
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, device.index), "reading the GPU's name");
+  return std::any_of(std::begin(kWithoutTensorCores), std::end(kWithoutTensorCores),
+                     [&](const char* part) { return std::strstr(properties.name, part) != nullptr; });
+}
+
+// Python reads the value, and refuses a bad one.
+bool another_tier_is_asked() {
+  const char* asked = std::getenv("EX_KERNELS_TIER");
+  return asked && *asked;
 }
 
 // The tier follows the code that the driver picked, not the card. Only sm_90a machine code has wgmma.
@@ -48,17 +79,8 @@ void imitate_card(Device& device) {
   }
 }
 
-Device probe(int index) {
-  Device device;
-  device.index = index;
-  cudaFuncAttributes code{};
-  const cudaError_t status = probe_attributes(&code);
-  if (status == cudaErrorMemoryAllocation) check_cuda(status, "loading the kernels");  // may pass, so not remembered
-  if (status != cudaSuccess) {
-    cudaGetLastError();
-    device.error = cudaGetErrorString(status);
-    return device;
-  }
+void read_limits(Device& device, const cudaFuncAttributes& code) {
+  const int index = device.index;
   device.tier = tier_of(code);
   device.sm_count = attribute(cudaDevAttrMultiProcessorCount, index);
   device.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
@@ -70,6 +92,23 @@ Device probe(int index) {
   // Measured: 3% faster with the H100's five stacks of memory, and 3% slower with the H200's six.
   device.prefers_line_pairs = attribute(cudaDevAttrGlobalMemoryBusWidth, index) <= 5 * 1024;
   if (test_tier() != Tier::kTorch) imitate_card(device);
+  if (another_tier_is_asked() || lacks_tensor_cores(device)) device.tier = Tier::kTorch;
+}
+
+#endif
+
+Device probe(int index) {
+  Device device;
+  device.index = index;
+  cudaFuncAttributes code{};
+  const cudaError_t status = probe_attributes(&code);
+  if (status == cudaErrorMemoryAllocation) check_cuda(status, "loading the kernels");  // may pass, so not remembered
+  if (status != cudaSuccess) {
+    cudaGetLastError();
+    device.error = cudaGetErrorString(status);
+    return device;
+  }
+  read_limits(device, code);
   return device;
 }
 
@@ -112,6 +151,8 @@ void check_cuda(cudaError_t status, const char* action) {
 
 const char* tier_name(Tier tier) {
   switch (tier) {
+    case Tier::kPortable:
+      return "portable";
     case Tier::kSm70:
       return "sm70";
     case Tier::kSm75:

@@ -7,7 +7,8 @@
 
 namespace ex {
 
-enum class Tier { kTorch = 0, kSm70 = 70, kSm75 = 75, kSm80 = 80, kSm90 = 90 };
+// Only libportable.so has kPortable. To _C, every GPU whose calls it hands to Python is kTorch.
+enum class Tier { kTorch = 0, kPortable = 60, kSm70 = 70, kSm75 = 75, kSm80 = 80, kSm90 = 90 };
 
 constexpr int kMaxSms = 1024;
 
@@ -23,7 +24,7 @@ struct Device {
   // Whether tiles, which take one line from each of many rows, arrive faster if a miss fetches the next line too.
   bool prefers_line_pairs = false;
   std::string capability;  // "7.5"
-  std::string error;       // why the tier is kTorch
+  std::string error;       // why the GPU cannot load the kernels
 };
 
 struct Stream {

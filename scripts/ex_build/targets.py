@@ -7,7 +7,9 @@ from . import BuildError, say
 from .toolkit import Toolkit
 
 DEFAULT_TARGETS = "7.0;7.5;8.0+PTX;9.0a"
-VOLTA, TURING, AMPERE, HOPPER = 70, 75, 80, 90
+# Machine code for the cards that get the portable tier by themselves. Every later GPU can have it from the PTX.
+DEFAULT_PORTABLE_TARGETS = "6.0;7.5"
+PASCAL, VOLTA, TURING, AMPERE, HOPPER = 60, 70, 75, 80, 90
 
 
 @dataclass(frozen=True, order=True)
@@ -39,26 +41,43 @@ def parse_targets(text: str) -> list[Target]:
 
 
 def choose_targets(asked: str, toolkit: Toolkit) -> list[Target]:
-    """The targets asked for, or the defaults that this toolkit can build."""
+    """Of the tensor-core tiers: the targets asked for, or the defaults that this toolkit can build."""
     targets = parse_targets(asked or DEFAULT_TARGETS)
     if not asked and VOLTA not in toolkit.architectures:
         say(f"CUDA {toolkit.release} cannot target 7.0, so this build has no V100 kernels. They need CUDA 12.")
         targets = [target for target in targets if target.architecture != VOLTA]
-    for target in targets:
-        if target.architecture < VOLTA:
-            say(f"skipping target {target}: it has no tensor cores, so the torch tier serves it.")
-        else:
-            require_architecture(target.architecture, toolkit)
     targets = [target for target in targets if target.architecture >= VOLTA]
-    if not targets:
-        raise BuildError(f"TORCH_CUDA_ARCH_LIST has {asked!r}, but needs a target of 7.0 or later.")
+    for target in targets:
+        require_architecture(target.architecture, toolkit)
     return targets
+
+
+def choose_portable_targets(asked: str, toolkit: Toolkit) -> list[Target]:
+    """The same for the portable tier, which also serves Pascal."""
+    architectures = []
+    for architecture in sorted({target.architecture for target in parse_targets(asked or DEFAULT_PORTABLE_TARGETS)}):
+        if architecture < PASCAL:
+            say(f"skipping target {Target(architecture)}: it is older than Pascal, so the torch tier serves it.")
+        elif architecture < VOLTA and architecture not in toolkit.architectures:
+            say(f"CUDA {toolkit.release} cannot target {Target(architecture)}. Pascal's kernels need CUDA 12.")
+        else:
+            require_architecture(architecture, toolkit)
+            architectures.append(architecture)
+    if not architectures:
+        oldest = Target(portable_source_architecture(toolkit))
+        raise BuildError(f"TORCH_CUDA_ARCH_LIST has {asked!r}, but CUDA {toolkit.release} needs {oldest} or later.")
+    return [Target(architecture) for architecture in architectures]
+
+
+def portable_source_architecture(toolkit: Toolkit) -> int:
+    """The PTX that all the portable tier's machine code is made from, so that any GPU tests what Pascal runs."""
+    return min(architecture for architecture in toolkit.architectures if architecture >= PASCAL)
 
 
 def require_architecture(architecture: int, toolkit: Toolkit) -> None:
     if architecture in toolkit.architectures:
         return
-    known = ", ".join(str(Target(known)) for known in sorted(toolkit.architectures) if known >= VOLTA)
+    known = ", ".join(str(Target(known)) for known in sorted(toolkit.architectures) if known >= PASCAL)
     remedy = "Point CUDA_HOME at CUDA 12, the last with Volta." if architecture == VOLTA else f"It knows {known}."
     raise BuildError(f"CUDA {toolkit.release} ({toolkit.home}) cannot target {Target(architecture)}. {remedy}")
 
@@ -74,6 +93,11 @@ def gencode_flags(targets: list[Target], test_tier: int | None = None) -> list[s
             virtual = f"compute_{AMPERE if target.architecture == HOPPER else target.architecture}"
             flags.append(_gencode(virtual, virtual))
     return list(dict.fromkeys(flags))
+
+
+def portable_gencode_flags(targets: list[Target], toolkit: Toolkit) -> list[str]:
+    source = f"compute_{portable_source_architecture(toolkit)}"
+    return [_gencode(source, code) for code in (*(target.code for target in targets), source)]
 
 
 def _gencode(source: str, code: str) -> str:

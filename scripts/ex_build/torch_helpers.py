@@ -1,25 +1,22 @@
 """Points torch's build helpers at the plan's toolkit and folder."""
 
 import os
-import sysconfig
 
 import torch
 from torch.utils import cpp_extension
 
-from .plan import Plan
+from .plan import TensorCorePlan
 
 
-def use_toolkit(plan: Plan) -> None:
+def use_toolkit(plan: TensorCorePlan, jobs: int) -> None:
     """Has them use our toolkit, whichever CUDA torch itself was built with, or none."""
     cpp_extension.CUDA_HOME = str(plan.toolkit.home)
     # The runtime is static, so the two need not match. With None here, torch would not track the kernels' headers.
     torch.version.cuda = plan.toolkit.release
-    os.environ["MAX_JOBS"] = str(plan.jobs)
-    # ninja lies beside the interpreter of an environment that was not activated.
-    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    os.environ["MAX_JOBS"] = str(jobs)
 
 
-def build_command(plan: Plan) -> type[cpp_extension.BuildExtension]:
+def build_command(plan: TensorCorePlan) -> type[cpp_extension.BuildExtension]:
     class BuildKernels(cpp_extension.BuildExtension):
         def finalize_options(self) -> None:
             super().finalize_options()

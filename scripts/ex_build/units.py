@@ -3,6 +3,7 @@
 The files of a unit share their anonymous namespaces, so a name that two of them define does not compile.
 """
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 UNITS = {
@@ -17,11 +18,11 @@ UNITS = {
 }  # fmt: skip
 
 
-def join_units(root: Path, sources: list[Path], folder: Path) -> list[str]:
+def join_units(root: Path, sources: list[Path], folder: Path, groups: Mapping[str, Sequence[str]] = UNITS) -> list[str]:
     """Writes the units into `folder`, and returns them with the sources that are in none. `root` is an include path."""
     folder.mkdir(parents=True, exist_ok=True)
     units, alone = [], set(sources)
-    for name, patterns in UNITS.items():
+    for name, patterns in groups.items():
         members = sorted(alone.intersection(path for pattern in patterns for path in root.glob(pattern)))
         alone.difference_update(members)
         unit, text = folder / f"{name}.cu", "".join(f'#include "{path.relative_to(root)}"\n' for path in members)
