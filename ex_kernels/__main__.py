@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from ex_kernels import _info, verify
+from ex_kernels._extension import asked_tier
 from ex_kernels._model_options import add_chat_options, add_serve_options
 from ex_kernels.bench.options import add_options as add_bench_options
 
@@ -81,6 +82,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add_chat_options(commands.choices["chat"])
     add_serve_options(commands.choices["serve"])
     options = parser.parse_args(arguments)
+    try:
+        asked_tier()
+    except RuntimeError as error:
+        parser.error(str(error))
     return options.run(options)
 
 

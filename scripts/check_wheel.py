@@ -1,7 +1,7 @@
 """Usage: check_wheel.py WHEEL
 
-Fails unless the file is fit to release: one abi3 module, no library bundled, typed, small, and needing only torch.
-tests/packaging/test_binary.py checks the code inside the module.
+Fails unless the file is fit to release: our two binaries and no other, typed, small, and needing only torch.
+tests/packaging/test_binary.py checks the code inside them.
 """
 
 import re
@@ -12,7 +12,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 MAX_BYTES = 25_000_000
-MODULE = "ex_kernels/_C.abi3.so"
+BINARIES = ["ex_kernels/_C.abi3.so", "ex_kernels/libportable.so"]
 
 
 def faults(wheel: Path) -> Iterator[str]:
@@ -23,9 +23,9 @@ def faults(wheel: Path) -> Iterator[str]:
     with ZipFile(wheel) as archive:
         names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
         metadata = message_from_bytes(archive.read(next(name for name in names if name.endswith("/METADATA"))))
-    binaries = [name for name in names if re.search(r"\.so(\.|$)", name)]
-    if binaries != [MODULE]:
-        yield f"has the binaries {binaries}, but needs {MODULE} alone"
+    binaries = sorted(name for name in names if re.search(r"\.so(\.|$)", name))
+    if binaries != BINARIES:
+        yield f"has the binaries {binaries}, but needs {BINARIES}"
     if "ex_kernels/py.typed" not in names:
         yield "lacks py.typed"
     if strays := [name for name in names if not re.match(r"ex_kernels(-[^/]+\.dist-info)?/", name)]:

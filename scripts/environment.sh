@@ -16,10 +16,20 @@ needs_cuda12_torch() {
     awk -F, '/^[0-9]/ && ($1 + 0 < 7.5 || $2 + 0 < 580) { old = 1 } END { exit !old }'
 }
 
+# No torch on PyPI from 2.10 has code for Pascal.
+refuse_pascal_without_torch() {
+  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep --quiet '^6\.' || return 0
+  echo "A Pascal GPU needs a CUDA 12.6 build of torch. Install that first: see 'Which torch' in docs/install.md." >&2
+  return 1
+}
+
 # Keeps a torch from 2.10 that is there. Building beside it, not in isolation, saves installing a second one.
 install_build_tools() {
   local torch="torch>=2.10"
-  if needs_cuda12_torch && ! python -m pip show --quiet torch 2>/dev/null; then torch="torch==2.10.0"; fi
+  if needs_cuda12_torch && ! python -m pip show --quiet torch 2>/dev/null; then
+    refuse_pascal_without_torch
+    torch="torch==2.10.0"
+  fi
   python -m pip install "setuptools>=77" "$torch" ninja numpy
 }
 

@@ -4,9 +4,9 @@ on:
   workflow_dispatch:
     inputs:
       tier:
-        description: An older tier to build for the runner's GPU, or the default build
+        description: The default build, an older tier built for the runner's GPU, or the portable tier
         type: choice
-        options: [default, sm70, sm75, sm80]
+        options: [default, sm70, sm75, sm80, portable]
       torch:
         description: The torch to install (torch==2.10.0 on a V100)
         default: torch
@@ -21,7 +21,8 @@ jobs:
     env:
       CUDA_HOME: ${{ github.workspace }}/.cuda
       EX_KERNELS_CUDA: "1"
-      EX_KERNELS_TEST_TIER: ${{ inputs.tier != 'default' && inputs.tier || '' }}
+      EX_KERNELS_TEST_TIER: ${{ startsWith(inputs.tier, 'sm') && inputs.tier || '' }}
+      EX_KERNELS_TIER: ${{ inputs.tier == 'portable' && 'portable' || '' }}
       TORCH: ${{ inputs.torch }}
     steps:
       - uses: actions/checkout@v7

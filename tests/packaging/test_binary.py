@@ -5,17 +5,15 @@ that it would otherwise skip.
 """
 
 import functools
-import os
 import re
-import shutil
-import subprocess
 from collections import defaultdict
 
 import pytest
 
 import ex_kernels
+from support import binary
+from support.binary import RELEASE, SYSTEM_LIBRARY
 
-RELEASE = os.environ.get("EX_KERNELS_RELEASE") == "1"
 MODULE = getattr(ex_kernels, "_C", None)
 BUILD = MODULE.build_info() if MODULE else {"targets": "", "test_tier": ""}
 TARGETS = [target for target in BUILD["targets"].split(";") if target]
@@ -23,26 +21,17 @@ CODES = ["sm_" + target.removesuffix("+PTX").replace(".", "") for target in TARG
 
 INSTRUCTIONS = {"sm_70": "HMMA.884", "sm_72": "HMMA.884", "sm_75": "HMMA.1688", "sm_90a": "HGMMA"}
 OTHER_INSTRUCTION = "HMMA.16816"
-SYSTEM_LIBRARY = re.compile(r"(lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)|ld-linux[\w-]*)\.so")
 
 pytestmark = pytest.mark.skipif(not MODULE and not RELEASE, reason="built without kernels")
 real_build = pytest.mark.skipif(bool(BUILD["test_tier"]), reason="a test tier's machine code is not its own card's")
 
 
 def read_module(tool, *options):
-    """The lines that a tool prints about the module."""
-    path = os.pathsep.join([os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"), *os.get_exec_path()])
-    for needed in (tool, "nvdisasm") if "--dump-sass" in options else (tool,):
-        if not shutil.which(needed, path=path):
-            (pytest.fail if RELEASE else pytest.skip)(f"needs {needed}")
-    command = [tool, *options, MODULE.__file__]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "PATH": path}) as process:
-        yield from process.stdout
-    assert process.returncode == 0, command
+    return binary.read_binary(MODULE.__file__, tool, *options)
 
 
 def listed(pattern, tool, *options):
-    return set(re.findall(pattern, "".join(read_module(tool, *options))))
+    return binary.listed(MODULE.__file__, pattern, tool, *options)
 
 
 @functools.cache

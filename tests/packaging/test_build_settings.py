@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ex_build import BuildError, jobs, plan, toolkit, units
+from ex_build import BuildError, jobs, plan, portable, toolkit, units
 from ex_build.targets import gencode_flags
 
 ARCHITECTURES = {"11.8": (60, 70, 75, 80, 90), "12.9": (60, 70, 75, 80, 86, 90, 120), "13.0": (75, 80, 86, 90, 120)}
@@ -22,6 +22,7 @@ def write_program(path, body):
 def planned(tmp_path, monkeypatch):
     """Plans a build, with a wrapper of that release's nvcc on PATH, outside its toolkit."""
     monkeypatch.setattr(toolkit, "USUAL_BIN", str(tmp_path / "nowhere"))
+    monkeypatch.setattr(portable, "USUAL_COREX", str(tmp_path / "corex"))
     monkeypatch.setattr(plan.sys, "platform", "linux")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
 
@@ -42,19 +43,23 @@ def planned(tmp_path, monkeypatch):
     return make_plan
 
 
+def gencodes(flags):
+    prefix = "-gencode=arch=compute_"
+    return [flag.removeprefix(prefix).replace(",code=", ">") for flag in flags if flag.startswith(prefix)]
+
+
 def pairs(build):
-    flags = gencode_flags(build.targets, build.test_tier)
-    return [flag.removeprefix("-gencode=arch=compute_").replace(",code=", ">") for flag in flags]
+    return gencodes(gencode_flags(build.tensor_cores.targets, build.tensor_cores.test_tier))
 
 
 def test_default_targets(planned):
     build = planned()
-    assert build.built_targets == "7.0;7.5;8.0+PTX;9.0a"
+    assert build.tensor_cores.built_targets == "7.0;7.5;8.0+PTX;9.0a"
     assert pairs(build) == ["70>sm_70", "75>sm_75", "80>sm_80", "90a>sm_90a", "80>compute_80"]
 
 
 def test_a_wrapper_leads_to_its_toolkit(planned, tmp_path):
-    found, home = planned().toolkit, tmp_path / "the toolkit"
+    found, home = planned().tensor_cores.toolkit, tmp_path / "the toolkit"
     assert (found.home, found.include_dirs, found.library_dirs) == (
         home,
         (f"{home}/targets/include",),
@@ -63,7 +68,7 @@ def test_a_wrapper_leads_to_its_toolkit(planned, tmp_path):
 
 
 def test_nvcc_13_drops_volta_from_the_default_and_says_so(planned, capsys):
-    assert planned("13.0").built_targets == "7.5;8.0+PTX;9.0a"
+    assert planned("13.0").tensor_cores.built_targets == "7.5;8.0+PTX;9.0a"
     assert "no V100 kernels. They need CUDA 12" in capsys.readouterr().err
 
 
@@ -80,7 +85,40 @@ def test_nvcc_13_drops_volta_from_the_default_and_says_so(planned, capsys):
 )
 def test_target_lists(planned, asked, built, code):
     build = planned(TORCH_CUDA_ARCH_LIST=asked)
-    assert (build.built_targets, pairs(build)) == (built, code)
+    assert (build.tensor_cores.built_targets, pairs(build)) == (built, code)
+
+
+@pytest.mark.parametrize(
+    ("release", "asked", "code"),
+    [
+        ("12.9", "", ["60>sm_60", "60>sm_75", "60>compute_60"]),
+        ("12.9", "5.0 6.0 9.0a+PTX", ["60>sm_60", "60>sm_90", "60>compute_60"]),
+        ("13.0", "", ["75>sm_75", "75>compute_75"]),
+        ("13.0", "6.0 8.0", ["75>sm_80", "75>compute_75"]),
+    ],
+)
+def test_the_portable_tier_is_made_from_the_oldest_ptx(planned, capsys, release, asked, code):
+    assert gencodes(planned(release, TORCH_CUDA_ARCH_LIST=asked).portable.device) == code
+    assert ("Pascal's kernels need CUDA 12" in capsys.readouterr().err) == (release == "13.0")
+
+
+def test_pascal_gets_the_portable_tier_alone(planned, capsys):
+    build = planned(TORCH_CUDA_ARCH_LIST="6.0")
+    assert (build.tensor_cores, gencodes(build.portable.device)) == (None, ["60>sm_60", "60>compute_60"])
+    assert "building the portable tier alone" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", ["corex", "elsewhere"])
+def test_corex_builds_the_portable_tier_alone(planned, tmp_path, monkeypatch, folder):
+    """It comes with torch 2.1 and an nvcc of its own."""
+    home = tmp_path / folder
+    write_program(home / "bin/clang++", "exit 1")
+    monkeypatch.setattr(plan.metadata, "version", lambda name: "2.1.0+corex.3.2.3")
+    build = planned("11.8", EX_KERNELS_CUDA="1", **({} if folder == "corex" else {"COREX_HOME": str(home)}))
+    assert build.tensor_cores is None
+    assert build.portable.device[0] == f"{home}/bin/clang++"
+    assert {"--cuda-gpu-arch=ivcore10", f"--cuda-path={home}"} <= set(build.portable.device)
+    assert planned("11.8", EX_KERNELS_CUDA="0", COREX_HOME=str(home)) is None
 
 
 def test_an_older_tier_is_built_for_the_gpu_at_hand(planned, tmp_path):
@@ -92,7 +130,7 @@ def test_an_older_tier_is_built_for_the_gpu_at_hand(planned, tmp_path):
 def test_configurations_share_no_objects(planned):
     builds = [planned(), planned("13.0"), planned(TORCH_CUDA_ARCH_LIST="9.0")]
     builds += [planned(TORCH_CUDA_ARCH_LIST="9.0", EX_KERNELS_TEST_TIER=tier) for tier in ("sm70", "sm75")]
-    assert len({build.object_folder for build in builds}) == len(builds)
+    assert len({build.tensor_cores.object_folder for build in builds}) == len(builds)
 
 
 @pytest.mark.parametrize(
@@ -103,18 +141,22 @@ def test_the_torch_tier_alone_is_built_and_announced(planned, capsys, release, s
     assert "building the torch tier alone" in capsys.readouterr().err
 
 
-def test_an_old_torch_gets_the_torch_tier(planned, monkeypatch, capsys):
+def test_an_old_torch_gets_no_tensor_core_tier(planned, monkeypatch, capsys):
     monkeypatch.setattr(plan.metadata, "version", lambda name: "2.9.1+cu128")
-    assert planned() is None
-    assert "torch 2.9.1+cu128 is older than 2.10" in capsys.readouterr().err
+    assert planned().tensor_cores is None
+    assert "torch 2.9.1+cu128 is older than 2.10: building the portable tier alone" in capsys.readouterr().err
+    assert planned("11.8") is None
+    assert "torch 2.9.1+cu128 is older than 2.10: building the torch tier alone" in capsys.readouterr().err
 
 
 REFUSALS = {
     "volta from 13": ("13.0", {"TORCH_CUDA_ARCH_LIST": "7.0;8.0"}, "cannot target 7.0.*CUDA 12"),
     "volta tier from 13": ("13.0", {"EX_KERNELS_TEST_TIER": "sm70"}, "cannot target 7.0.*CUDA 12"),
-    "unknown target": ("12.9", {"TORCH_CUDA_ARCH_LIST": "7.7"}, "cannot target 7.7. It knows 7.0, 7.5"),
+    "unknown target": ("12.9", {"TORCH_CUDA_ARCH_LIST": "7.7"}, "cannot target 7.7. It knows 6.0, 7.0, 7.5"),
     "not a target": ("12.9", {"TORCH_CUDA_ARCH_LIST": "8.0 $(id)"}, r"has '\$\(id\)', but needs capabilities"),
-    "no tensor cores": ("12.9", {"TORCH_CUDA_ARCH_LIST": "6.0"}, "needs a target of 7.0 or later"),
+    "before pascal": ("12.9", {"TORCH_CUDA_ARCH_LIST": "5.2"}, "CUDA 12.9 needs 6.0 or later"),
+    "pascal from 13": ("13.0", {"TORCH_CUDA_ARCH_LIST": "6.1"}, "CUDA 13.0 needs 7.5 or later"),
+    "wrong corex": ("12.9", {"COREX_HOME": "/no/such"}, r"/no/such, which has no bin/clang\+\+"),
     "old toolkit": ("11.8", {}, "is CUDA 11.8, but the kernels need CUDA 12"),
     "kernels required": (None, {"EX_KERNELS_CUDA": "1"}, "needs the CUDA kernels, but no nvcc"),
     "bad switch": ("12.9", {"EX_KERNELS_CUDA": "yes"}, "has 'yes', but needs 1"),

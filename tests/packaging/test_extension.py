@@ -16,6 +16,14 @@ def no_warning_yet(monkeypatch):
     monkeypatch.setattr(_extension, "_first_warning", threading.Lock())
 
 
+@pytest.fixture(autouse=True)
+def no_portable_tier(monkeypatch, tmp_path):
+    """test_tier_of_cards.py has the cases with one."""
+    monkeypatch.delenv("EX_KERNELS_TIER", raising=False)
+    monkeypatch.setattr(_extension, "_LIBRARY", tmp_path / "libportable.so")
+    monkeypatch.setattr(_extension, "_open_portable", _extension._open_portable.__wrapped__)
+
+
 def load_and_use():
     """What a fresh import finds, and all warnings up to the second call on a GPU."""
     with warnings.catch_warnings(record=True) as caught:
@@ -56,6 +64,12 @@ def test_kernels_that_fail_to_load(monkeypatch, tmp_path):
     assert all(words in message for words in ("beside torch 3.0.0", "broken_kernels.abi3.so", "reinstall"))
 
 
+def test_a_portable_tier_that_fails_to_load():
+    _extension._LIBRARY.write_bytes(b"not a library")
+    assert _extension.portable_library() is None
+    assert all(words in _extension.portable_build() for words in ("does not load", "libportable.so", "reinstall"))
+
+
 def test_gpu_without_compiled_code(monkeypatch):
     module = SimpleNamespace(
         build_info=lambda: {"targets": "7.0;7.5", "test_tier": ""},
@@ -64,7 +78,7 @@ def test_gpu_without_compiled_code(monkeypatch):
     monkeypatch.setattr(_extension, "load", lambda: _extension.Extension(module))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "NVIDIA H100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
-    name, reason = _extension.device_tier("cuda:0")
+    name, reason = _extension._gpu_tier.__wrapped__(0)
     assert name == "torch"
     assert all(words in reason for words in ("7.0;7.5", "NVIDIA H100", "no kernel image", "TORCH_CUDA_ARCH_LIST=9.0"))
 

@@ -1,5 +1,6 @@
-"""Whatever targets were built, this GPU gets a tier that the module holds, or the torch tier and one warning."""
+"""Whatever targets were built, this GPU gets a tier that the module holds, or a slower one and one warning."""
 
+import os
 import re
 
 import pytest
@@ -30,7 +31,7 @@ def expected_tier(build, gpu):
             ptx.append((8, 0) if target == (9, 0) else target)
     chosen = max(machine_code or [target for target in ptx if target <= gpu], default=None)
     if chosen is None:
-        return "torch"
+        return "portable" if gpu >= (6, 0) else "torch"
     if build["test_tier"]:
         return build["test_tier"]
     if chosen[0] == 7:
@@ -41,19 +42,31 @@ def expected_tier(build, gpu):
 @pytest.mark.slow
 def test_the_gpu_gets_the_best_tier_that_was_built(cuda):
     build = ex_kernels._C.build_info()
-    tier = expected_tier(build, torch.cuda.get_device_capability(cuda))
-    assert ex_kernels.device_tier(cuda).name == tier
+    asked, (tier, reason) = os.environ.get("EX_KERNELS_TIER"), ex_kernels.device_tier(cuda)
+    by_choice = asked or "has no tensor cores" in reason  # test_tier_of_cards.py checks which cards those are
+    assert tier == (asked or "portable" if by_choice else expected_tier(build, torch.cuda.get_device_capability(cuda)))
 
     output = run_python("-c", VERIFY)
     assert output.endswith("status 0\n"), output
-    warnings = re.findall(r"warning: .*plain PyTorch.*", output)
-    assert len(warnings) == (tier == "torch"), output
-    for warning in warnings:
+    warnings = re.findall(r"warning: .*runs its slower.*", output)
+    assert len(warnings) == (tier == "torch" or (tier == "portable" and not by_choice)), output
+    for warning in [] if by_choice else warnings:
         for words in (torch.cuda.get_device_name(cuda), build["targets"], "TORCH_CUDA_ARCH_LIST"):
             assert words in warning
 
 
-@pytest.mark.parametrize(("name", "count"), [("sm70", 1), ("sm75", 1), ("sm80", 2), ("sm90", 2), ("torch", 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize("asked", ["portable", "torch"])
+def test_every_op_is_right_on_the_tier_that_is_asked_for(cuda, monkeypatch, asked):
+    monkeypatch.setenv("EX_KERNELS_TIER", asked)
+    output = run_python("-c", VERIFY)
+    assert f"tier        {asked}: EX_KERNELS_TIER asks for it" in output
+    assert output.endswith("status 0\n"), output
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("sm70", 1), ("sm75", 1), ("sm80", 2), ("sm90", 2), ("portable", 3), ("torch", 3)]
+)
 def test_the_dtypes_that_each_tier_multiplies(name, count):
     dtypes = [torch.float16, torch.bfloat16, torch.float32]
     assert [dtype for dtype in dtypes if ex_kernels.Tier(name, "").multiplies(dtype)] == dtypes[:count]
