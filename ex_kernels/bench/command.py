@@ -37,6 +37,8 @@ def matrix_dtype(device: torch.device, wanted: str | None) -> torch.dtype:
     tier = device_tier(device)
     if tier.name == "torch":
         raise Refusal(f"needs the compiled kernels, and this GPU runs plain PyTorch because {tier.reason}")
+    if tier.name == "portable":  # whose cards' own libraries, the peers, may lack bfloat16
+        return getattr(torch, wanted or "float16")
     if tier.multiplies(torch.bfloat16):
         return getattr(torch, wanted or "bfloat16")
     if wanted == "bfloat16":
@@ -100,7 +102,10 @@ def run(options: argparse.Namespace) -> int:
             raise Refusal(problem)
         dtype = matrix_dtype(options.device, options.dtype)
         with torch.cuda.device(options.device):
-            runner = start(options.device, {"dtype": dtype_name(dtype), "shape": shape_flags(options)})
+            settings = {"dtype": dtype_name(dtype), "shape": shape_flags(options)}
+            if device_tier(options.device).name == "portable":
+                settings["timing"] = "a call that refuses capture, such as prefill, is timed with its host cost"
+            runner = start(options.device, settings)
             for line in runner.run(plans(options, dtype)):
                 print(line, file=sys.stderr, flush=True)
     except Refusal as refusal:

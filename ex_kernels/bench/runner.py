@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ex_kernels import _info
-from ex_kernels.bench.case import Case, Plan, Unsuitable
+from ex_kernels.bench.case import Calls, Case, Plan, Unsuitable
 from ex_kernels.bench.inputs import Source
 from ex_kernels.bench.report import OURS, Report, Row, progress_line
 from ex_kernels.bench.timing import Lap, Stopwatch, as_tensors
@@ -37,13 +37,22 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
 
 
+def _prepare(stopwatch: Stopwatch, calls: Calls, eager: bool) -> tuple[Lap, tuple[Tensor, ...]]:
+    try:
+        return stopwatch.prepare(calls, eager)
+    except RuntimeError as error:
+        if "cannot be captured" not in str(error):  # the words of a call that the portable tier leaves to torch
+            raise
+    return stopwatch.prepare(calls, eager=True)
+
+
 def _checked_laps(case: Case, stopwatch: Stopwatch) -> tuple[dict[str, Lap], list[str]]:
     """The laps of the entrants that are right, and what is wrong with the others."""
     answers = as_tensors(case.answer()) if case.answer else None
     laps, failures = {}, []
     for name, calls in {**case.peers, OURS: case.ours}.items():
         try:
-            lap, outputs = stopwatch.prepare(calls, case.eager)
+            lap, outputs = _prepare(stopwatch, calls, case.eager)
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:  # peers raise errors of their own kinds, and one must not hide the other rows

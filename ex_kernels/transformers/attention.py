@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ex_kernels.attention import MAX_HEAD_SIZE
 from ex_kernels.transformers._compat import sdpa_attention_forward
-from ex_kernels.transformers.common import note_fallback, obstacle
+from ex_kernels.transformers.common import note_fallback, obstacle, prefill_obstacle
 from ex_kernels.transformers.families import family_of
 from ex_kernels.transformers.masks import ODD_MASK, dense_mask, is_spans, make_spans
 
@@ -91,6 +91,7 @@ def attention_forward(
     sinks = options.get("s_aux")
     if reason := (
         obstacle(query, key, value, matrix=True)
+        or ("" if queries == 1 else prefill_obstacle(query.device, torch.compiler.is_compiling()))
         or ("" if sinks is None else obstacle(sinks))
         or head_obstacle(head_size, value.shape[3])
         or _call_obstacle(module, query, key, attention_mask, options)

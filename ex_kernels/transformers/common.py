@@ -39,9 +39,17 @@ def kernel_obstacle(device: torch.device, dtype: torch.dtype, compiling: bool) -
     if tier.name == "torch":
         captured = compiling and device.type == "cuda"
         return "this GPU has no compiled kernels, and the torch tier cannot be in a CUDA graph" if captured else ""
+    if tier.name == "portable" and dtype == torch.float32 and compiling and device.type == "cuda":
+        return "the portable tier leaves float32 to torch's operations, which cannot be in a CUDA graph"
     if tier.multiplies(dtype):
         return ""
     return f"the {tier.name} kernels do not take {dtype_name(dtype)} (load the model with dtype=torch.float16)"
+
+
+@torch.compiler.assume_constant_result
+def prefill_obstacle(device: torch.device, compiling: bool) -> str:
+    captured = compiling and device.type == "cuda" and _tier(device).name == "portable"
+    return "the portable tier's prefill cannot be in a CUDA graph" if captured else ""
 
 
 def obstacle(x: Tensor, *others: Tensor | None, matrix: bool = False) -> str:

@@ -125,7 +125,8 @@ def test_the_dtype_follows_the_tier(monkeypatch):
 
     monkeypatch.setattr(command._info, "torch_problem", lambda device: "")
     assert dtype("sm70", None) == dtype("sm75", None) == dtype("sm90", "float16") == torch.float16
-    assert dtype("sm80", None) == torch.bfloat16
+    assert dtype("sm80", None) == dtype("portable", "bfloat16") == torch.bfloat16
+    assert dtype("portable", None) == torch.float16
     with pytest.raises(command.Refusal, match="the sm70 tier needs float16"):
         dtype("sm70", "bfloat16")
     with pytest.raises(command.Refusal, match="plain PyTorch because of this reason"):

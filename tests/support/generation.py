@@ -86,7 +86,7 @@ def use_graphs(device, monkeypatch):
     """Real ones on a GPU, and tapes on the CPU."""
     if device.type == "cpu":
         monkeypatch.setattr(workspace, "Recorder", TapeRecorder)
-        monkeypatch.setattr(capture, "check_devices", lambda devices: None)
+        monkeypatch.setattr(capture, "check_devices", lambda devices, dtype: None)
         monkeypatch.setattr(loop, "kept_bytes", lambda devices: 2**30)
     elif tier(device) == "torch":
         pytest.skip("needs compiled kernels")

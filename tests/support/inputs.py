@@ -16,7 +16,7 @@ def tier(device):
 
 
 def matrix_dtypes(device):
-    return {"torch": FLOATS, "sm70": FLOATS[:1], "sm75": FLOATS[:1]}.get(tier(device), FLOATS[:2])
+    return {"torch": FLOATS, "portable": FLOATS, "sm70": FLOATS[:1], "sm75": FLOATS[:1]}.get(tier(device), FLOATS[:2])
 
 
 class Maker:

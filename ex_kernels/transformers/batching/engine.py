@@ -52,9 +52,9 @@ class Chosen:
         return list(zip(tokens, logprobs, strict=True))
 
 
-def _can_capture(name: str, devices: list[torch.device]) -> bool:
+def _can_capture(name: str, devices: list[torch.device], dtype: torch.dtype) -> bool:
     try:
-        capture.check_devices(devices)
+        capture.check_devices(devices, dtype)
     except Unsupported as reason:
         if any(device.type == "cuda" for device in devices):
             note(f"ex_kernels decodes {name} without CUDA graphs, because {reason}.")
@@ -85,7 +85,7 @@ def _paged(model: Any, options: Options) -> tuple[PagedRunner, Seats, int]:
     else:
         room_pages = pages.count_pages(options.cache_tokens)
     tokens = options.batch_tokens or room.fitting_tokens(model.get_input_embeddings().weight.shape[1], devices)
-    captures = options.captures and _can_capture(type(model).__name__, devices)
+    captures = options.captures and _can_capture(type(model).__name__, devices, decoder.dtype)
     seats = Seats(count, max(room_pages, 1), min(longest, room_pages * pages.PAGE_SIZE))
     return PagedRunner(decoder, angles, workspaces, count, captures), seats, tokens
 

@@ -21,11 +21,13 @@ _one_capture = threading.Lock()  # torch allows one in a process at a time
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
-def check_devices(devices: Collection[torch.device]) -> None:
+def check_devices(devices: Collection[torch.device], dtype: torch.dtype) -> None:
     if any(device.type != "cuda" for device in devices):
         raise Unsupported("a part of the model is not on a GPU")
     if any(device_tier(device).name == "torch" for device in devices):
         raise Unsupported("the torch tier cannot be captured")
+    if dtype == torch.float32:  # of the compiled tiers, only that one takes it
+        raise Unsupported("the portable tier leaves float32 to torch's operations, which cannot be captured")
     if os.environ.get("EX_KERNELS_CHECK") == "1":
         raise Unsupported("EX_KERNELS_CHECK is set")
 

@@ -57,7 +57,7 @@ class Generation:
 
     def _can_capture(self, groups: set[Any]) -> bool:
         try:
-            capture.check_devices(self._devices)
+            capture.check_devices(self._devices, self._decoder.dtype)
             if any("cuda:nccl" not in dist.get_backend_config(group) for group in groups):
                 raise Unsupported("only NCCL's sums can be captured")
         except Unsupported as reason:
