@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const CombineParams p
   ptx::begin_kernel();
   const float first = row < p.rows ? *p.first.log_sums.head<float>(token, head, 0) : 0;
   const float second = row < p.rows ? *p.second.log_sums.head<float>(token, head, 0) : 0;
-  __syncwarp();  // the result may replace them
+  sync_every_warp();  // the result may replace them
   if (row >= p.rows) return;
 
   // Equal ones weigh the same, even if they are infinite.

@@ -12,7 +12,7 @@ struct Divisor {
     multiplier = static_cast<uint32_t>(ceil_div(int64_t{1} << (31 + shift), divisor));
   }
 
-#ifdef __CUDACC__
+#ifdef EX_DEVICE
   // Both are exact for every n from 0 to INT_MAX.
   EX_DEVICE int quotient(int n) const { return __umulhi(2u * n, multiplier) >> shift; }
   EX_DEVICE int remainder(int n) const { return n - quotient(n) * value; }

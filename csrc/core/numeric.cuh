@@ -1,12 +1,10 @@
 // Conversions between the floating-point types.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+#include <cstring>
 #include <type_traits>
 
-#include "core/types.h"
+#include "core/float16.cuh"
 
 namespace ex {
 

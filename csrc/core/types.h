@@ -1,16 +1,9 @@
 // Plain types that the bindings fill and the kernels read.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define EX_HOST_DEVICE __host__ __device__ __forceinline__
-#define EX_DEVICE __device__ __forceinline__
-#else
-#define EX_HOST_DEVICE inline
-#endif
+#include "core/platform.h"
 
 namespace ex {
 
@@ -33,6 +26,8 @@ constexpr int kMaxSharedBytes = (kTier == 70   ? 96
                                  : kTier == 80 ? 99
                                                : 227)
                                 << 10;
+
+constexpr int kPortableSharedBytes = 32 << 10;
 
 // A strided vector of int32 or int64. The width is a run-time value, which halves the kernel count.
 struct IndexView {

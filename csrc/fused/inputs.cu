@@ -8,13 +8,13 @@ namespace {
 constexpr int kMaxRowThreads = 512;
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxRowThreads, 2) residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
+__global__ void __launch_bounds__(kMaxRowThreads, 2) residual_norm_kernel(const EX_GRID_CONSTANT ResidualNorm p) {
   ptx::begin_kernel();
   normalize_rows<T>(p, blockIdx.x, 1, blockDim.x / kWarpSize, /*publishes=*/true, [] {}, [](int, int, auto) {});
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxRowThreads, 1) gate_rows_kernel(const __grid_constant__ GatedRows p, T* out) {
+__global__ void __launch_bounds__(kMaxRowThreads, 1) gate_rows_kernel(const EX_GRID_CONSTANT GatedRows p, T* out) {
   ptx::begin_kernel();
   T* const row = out + int64_t{8} * blockIdx.x * p.chunks;
   gate_rows<T>(

@@ -132,8 +132,7 @@ class GatedChunk {
     float squares = 0.0f;
     if (kWarpSize % chunks == 0) {
       squares = sum_of_squares(own);
-      for (int distance = chunks / 2; distance > 0; distance /= 2)
-        squares += __shfl_xor_sync(kAllLanes, squares, distance);
+      for (int distance = chunks / 2; distance > 0; distance /= 2) squares += shuffle_xor(squares, distance);
       return squares;
     }
 #pragma unroll 1

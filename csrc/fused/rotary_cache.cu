@@ -6,7 +6,6 @@
 #include "fused/rotary_cache.h"
 #include "kv_cache/store.cuh"
 #include "ptx/arch.cuh"
-#include "ptx/memory.cuh"
 #include "runtime/launch.cuh"
 
 namespace ex {
@@ -60,7 +59,7 @@ EX_DEVICE float sum_of_squares(const float (&values)[2 * kPairs], int lanes) {
   for (int i = 0; i < 2 * kPairs; ++i) sums[i % 2] = fmaf(values[i], values[i], sums[i % 2]);
   float sum = sums[0] + sums[1];
 #pragma unroll 1
-  for (int distance = 1; distance < lanes; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  for (int distance = 1; distance < lanes; distance *= 2) sum += shuffle_xor(sum, distance);
   return sum;
 }
 
@@ -75,7 +74,7 @@ struct Teams {
 // leave together, except the angles, which need the position.
 template <typename T>
 __global__ void __launch_bounds__(kHeadThreads, 1)
-    prepare_aligned_heads(const __grid_constant__ RotaryCacheParams p, const Teams teams) {
+    prepare_aligned_heads(const EX_GRID_CONSTANT RotaryCacheParams p, const Teams teams) {
   const int thread = blockIdx.y * blockDim.x + threadIdx.x, lanes = 1 << teams.lane_bits;
   const int team = thread >> teams.lane_bits, first_pair = (thread & (lanes - 1)) * kPairs;
   const int kind = (team >= teams.of_queries) + (team >= teams.of_queries + teams.of_keys);
@@ -103,7 +102,7 @@ __global__ void __launch_bounds__(kHeadThreads, 1)
       ptx::prefetch_l2(AnyFloats::address(angles, early * p.cos_sin_row_stride + heads.pairs));
     }
   }
-  __syncwarp();
+  converge_warp();
   ptx::begin_kernel();
 
   Vector<T, kPairs> next[2];
@@ -190,7 +189,7 @@ EX_DEVICE void prepare_head(const RotaryCacheParams& p, const Heads& heads, int 
       sum = fmaf(x, x, sum);
     }
     factor = rsqrtf(fmaf(warp_sum(sum), p.inverse_size, p.eps));
-    __syncwarp();  // other lanes are about to write what this one read
+    converge_warp();  // other lanes are about to write what this one read; the sum has waited for those reads
   }
 #pragma unroll 1
   for (int pair = lane_index(); 2 * pair < heads.size; pair += kWarpSize) {
@@ -232,7 +231,7 @@ EX_DEVICE void prepare_head(const RotaryCacheParams& p, const Heads& heads, int 
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kHeadThreads, 1) prepare_any_heads(const __grid_constant__ RotaryCacheParams p) {
+__global__ void __launch_bounds__(kHeadThreads, 1) prepare_any_heads(const EX_GRID_CONSTANT RotaryCacheParams p) {
   constexpr int kWarps = kHeadThreads / kWarpSize;
   const int queries = p.heads[p.kQuery].count, keys = p.heads[p.kKey].count;
   ptx::begin_kernel();

@@ -9,7 +9,7 @@ namespace {
 constexpr int kGateThreads = 256;
 
 __global__ void __launch_bounds__(kGateThreads)
-    delta_rule_gates(const __grid_constant__ DeltaRuleParams p, float* log_decay, float* beta) {
+    delta_rule_gates(const EX_GRID_CONSTANT DeltaRuleParams p, float* log_decay, float* beta) {
   const int index = blockIdx.x * kGateThreads + threadIdx.x, token = index / p.value_heads,
             head = index % p.value_heads;
   ptx::begin_kernel();

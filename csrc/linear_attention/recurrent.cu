@@ -3,12 +3,14 @@
 //
 // With S the state before a token, out = decay * (q @ S) + (q . k) * delta. So both products with S, and the norms,
 // share one reduction over the rows, and a token costs one barrier.
+#include "core/caching.cuh"
 #include "core/vector.cuh"
 #include "linear_attention/gates.cuh"
 #include "linear_attention/sequences.cuh"
-#include "ptx/memory.cuh"
-#include "ptx/sm90.cuh"
 #include "runtime/launch.cuh"
+#ifndef EX_PORTABLE
+#include "ptx/sm90.cuh"
+#endif
 
 namespace ex::linear_attention {
 namespace {
@@ -43,7 +45,7 @@ EX_DEVICE Products sum_over_rows(Products own, int turn) {
   __shared__ Products by_warp[2][kMaxThreads / kWarpSize][kLanesAcross];
 #pragma unroll
   for (int distance = kLanesAcross; distance < kWarpSize; distance *= 2) {
-    own.combine(own, [&](float x, float) { return x + __shfl_xor_sync(kAllLanes, x, distance); });
+    own.combine(own, [&](float x, float) { return x + shuffle_xor(x, distance); });
   }
   if (lane_index() < kLanesAcross) by_warp[turn % 2][threadIdx.x / kWarpSize][lane_index()] = own;
   __syncthreads();
@@ -64,7 +66,7 @@ EX_DEVICE Products sum_over_rows(Products own, int turn) {
 EX_DEVICE TokenGates gates_of(const DeltaRuleParams& p, int token, int head) {
   const unsigned last = p.has_raw_gates() ? kDtBias : kBeta;
   const float own = load_gate(p.gates[ptx::fresh_thread_index() & last], token, head);
-  const auto input = [&](GateInput which) { return __shfl_sync(kAllLanes, own, which); };
+  const auto input = [&](GateInput which) { return shuffle(own, which); };
   if (!p.has_raw_gates()) return {input(kLogDecay), input(kBeta)};
   return activate_gates(input(kLogDecay), input(kBeta), input(kALog), input(kDtBias));
 }
@@ -84,14 +86,14 @@ EX_DEVICE void prefetch_state(const DeltaRuleParams& p) {
 
 template <typename T, int kLanesAcross>
 __global__ void __launch_bounds__(kMaxThreads, 3)
-    delta_rule_recurrent(const __grid_constant__ DeltaRuleParams p, int max_tokens, bool prefetches) {
+    delta_rule_recurrent(const EX_GRID_CONSTANT DeltaRuleParams p, int max_tokens, bool prefetches) {
   constexpr int kBlockColumns = kLanesAcross * kColumns;
   const int head = blockIdx.y, key_head = head / (p.value_heads / p.key_heads);
   const int row = threadIdx.x / kLanesAcross * kRows;
   const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
   const bool has_rows = row < p.key_size, has_columns = column < p.value_size;
   if (prefetches) prefetch_state(p);
-  __syncwarp();
+  converge_warp();
   ptx::begin_kernel();
 
   const Span span = whole_sequence(p.batch, blockIdx.z);
@@ -115,7 +117,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     if (has_rows && has_columns)
-      state[r] = bit_cast<StateRow>(__ldcg(reinterpret_cast<const uint4*>(source + r * p.state.inner_stride)));
+      state[r] = bit_cast<StateRow>(load_past_l1(reinterpret_cast<const uint4*>(source + r * p.state.inner_stride)));
   }
 
 #pragma unroll 1
@@ -168,7 +170,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     if (has_rows && has_columns)
-      __stcg(reinterpret_cast<uint4*>(target + r * p.state.inner_stride), bit_cast<uint4>(state[r]));
+      store_past_l1(reinterpret_cast<uint4*>(target + r * p.state.inner_stride), bit_cast<uint4>(state[r]));
   }
 }
 

@@ -32,7 +32,7 @@ EX_DEVICE Span rest_from_tile(const Sequences& batch, int tile) {
   for (int left = batch.count; left > 1;) {
     const int step = ceil_div(left, kWarpSize), probe = index + lane_index() * step;
     const bool started = probe < index + left && batch.offsets.clamped(probe, 0, batch.tokens) / kRows + probe <= tile;
-    const int passed = max(__popc(__ballot_sync(kAllLanes, started)) - 1, 0) * step;
+    const int passed = max(__popc(lanes_where(started)) - 1, 0) * step;
     index += passed;
     left = min(step, left - passed);
   }

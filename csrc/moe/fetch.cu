@@ -35,7 +35,7 @@ EX_DEVICE void list_moves(const FetchParams& p, const Moves& moves, const int* l
   for (int first = 0; first < p.experts; first += 32) {
     const int expert = first + lane_index();
     const bool wanted = expert < p.experts && line_of[expert] != kNotNamed, hit = wanted && line_of[expert] >= 0;
-    const unsigned hit_lanes = __ballot_sync(~0u, hit), miss_lanes = __ballot_sync(~0u, wanted && !hit);
+    const unsigned hit_lanes = lanes_where(hit), miss_lanes = lanes_where(wanted && !hit);
     if (hit) {
       moves.lists[hits + __popc(hit_lanes & lanes_before)] = {expert, line_of[expert]};
     } else if (wanted) {
@@ -54,9 +54,9 @@ EX_DEVICE void list_moves(const FetchParams& p, const Moves& moves, const int* l
 }
 
 __global__ void __launch_bounds__(kLookupThreads, 1) look_up_experts_kernel(const FetchParams p, const Moves moves) {
-  __shared__ int line_of[kMaxExperts];
-  __shared__ int staleness[kMaxExperts];  // by line; -1 if this call needs it
-  __shared__ int16_t victims[kMaxExperts];
+  __shared__ int line_of[kMaxTabledExperts];
+  __shared__ int staleness[kMaxTabledExperts];  // by line; -1 if this call needs it
+  __shared__ int16_t victims[kMaxTabledExperts];
   for (int expert = threadIdx.x; expert < p.experts; expert += kLookupThreads) line_of[expert] = kNotNamed;
   __syncthreads();
   ptx::begin_kernel();

@@ -1,11 +1,14 @@
 #include <algorithm>
 
 #include "activation/gating.cuh"
-#include "activation/overflow.cuh"
+#include "core/caching.cuh"
 #include "core/vector.cuh"
 #include "moe/rows.h"
-#include "ptx/memory.cuh"
+#include "ptx/arch.cuh"
 #include "runtime/launch.cuh"
+#ifndef EX_PORTABLE
+#include "activation/overflow.cuh"
+#endif
 
 namespace ex {
 namespace {
@@ -119,11 +122,12 @@ __global__ void __launch_bounds__(kThreads)
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + 32 * i < map.width) __stwb(target + first + 32 * i, pieces[i]);
+      if (first + 32 * i < map.width) store_write_back(target + first + 32 * i, pieces[i]);
     }
   }
 }
 
+#ifndef EX_PORTABLE
 // A lane looks at four rows' marks, and a warp shrinks the rows that its lanes found. The block is small enough to wait
 // beside a GEMM's.
 __global__ void __launch_bounds__(128, EX_TIER == 90 ? 16 : 1)
@@ -139,7 +143,7 @@ __global__ void __launch_bounds__(128, EX_TIER == 90 ? 16 : 1)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (marks[i]) weights[first + 32 * i + lane_index()] *= kShrink;
-      for (unsigned left = __ballot_sync(kAllLanes, marks[i]); left; left &= left - 1) {
+      for (unsigned left = lanes_where(marks[i]); left; left &= left - 1) {
         uint4* const row = rows + int64_t{first + 32 * i + __ffs(left) - 1} * chunks;
 #pragma unroll 1
         for (int chunk = lane_index(); chunk < chunks; chunk += 32) row[chunk] = shrink(row[chunk]);
@@ -147,14 +151,17 @@ __global__ void __launch_bounds__(128, EX_TIER == 90 ? 16 : 1)
     }
   }
 }
+#endif
 
 }  // namespace
 
+#ifndef EX_PORTABLE
 void shrink_rows(void* rows, int count, int width, const uint8_t* escaped, float* weights, const Stream& stream) {
   const int blocks = std::min(ceil_div(count, 1024), 64);
   launch(shrink_rows_kernel, {dim3(blocks), dim3(128)}, stream, static_cast<uint4*>(rows), count, width / 8, escaped,
          weights);
 }
+#endif
 
 void expand_rows(RowMap map, IndexView sorted_slots, int topk, UnusedRows unused, const Stream& stream) {
   dispatch_float(map.dtype, [&](auto zero) {

@@ -61,7 +61,7 @@ EX_DEVICE float inverse_rms(float sum, const RmsNormParams& p) {
   __shared__ float warp_sums[kMaxThreads / 32];
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) {
-    if (distance < blockDim.x) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    if (distance < blockDim.x) sum += shuffle_xor(sum, distance);
   }
   if (const int warps = blockDim.x / 32; warps > 1) {
     float* row_sums = warp_sums + threadIdx.y * warps;

@@ -3,8 +3,10 @@
 
 #include "core/lanes.cuh"
 
-// 0 in the host pass.
-#if !defined(__CUDA_ARCH__)
+// 0 in nvcc's host pass.
+#ifdef EX_PORTABLE
+#define EX_TIER 60
+#elif !defined(__CUDA_ARCH__)
 #define EX_TIER 0
 #elif defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define EX_TIER 90
@@ -25,14 +27,14 @@ namespace ptx {
 
 // Returns once the kernel ahead in the stream has ended and its writes can be seen.
 EX_DEVICE void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
+#if !defined(EX_PORTABLE) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // The next kernel may start, up to its own wait, once every block has called this or ended.
 EX_DEVICE void release_dependents() {
-#if __CUDA_ARCH__ >= 900
+#if !defined(EX_PORTABLE) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -43,11 +45,21 @@ EX_DEVICE void begin_kernel() {
   release_dependents();
 }
 
+#ifdef EX_PORTABLE
+EX_DEVICE unsigned fresh_thread_index() { return threadIdx.x; }
+EX_DEVICE void prefetch_l2(const void*) {}
+EX_DEVICE float exp2_approx(float x) { return exp2f(x); }
+EX_DEVICE float reciprocal_approx(float x) { return __fdividef(1.0f, x); }
+#else
 // threadIdx.x, read anew. What a loop works out from it is then not hoisted, and takes no registers between its uses.
 EX_DEVICE unsigned fresh_thread_index() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
+}
+
+EX_DEVICE void prefetch_l2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
 }
 
 // Named barriers; 0 is the one of __syncthreads.
@@ -68,6 +80,7 @@ EX_DEVICE float reciprocal_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+#endif
 
 }  // namespace ptx
 }  // namespace ex

@@ -112,10 +112,6 @@ EX_DEVICE uint2 load_few(const void* source, bool valid, uint2 v) {
 // Returns the old count. ptxas would aggregate an atomicAdd over the warp, which waits for the result at once.
 EX_DEVICE int count_up(int* counter) { return atomicInc(reinterpret_cast<unsigned*>(counter), INT32_MAX); }
 
-EX_DEVICE void prefetch_l2(const void* source) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
-}
-
 // sm80 and later: 16 bytes from global to shared memory, or zeros, without a read, if not `valid`.
 EX_DEVICE void copy_async(uint32_t address, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),

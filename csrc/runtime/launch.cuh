@@ -1,12 +1,11 @@
 // Kernel launches, and the way from a run-time dtype to a C++ type.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
+#include "core/float16.cuh"
 #include "runtime/device.h"
 
 namespace ex {
@@ -26,6 +25,7 @@ void allow_shared_memory(const Device& device, const void* kernel, int bytes);
 template <typename... Params, typename... Args>
 void launch(void (*kernel)(Params...), const LaunchShape& shape, const Stream& stream, const Args&... args) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
+#ifndef EX_PORTABLE
   if (shape.shared_bytes > 30 << 10) {  // static shared memory counts towards the 48 KB too
     allow_shared_memory(stream.device, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   }
@@ -41,6 +41,15 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, const Stream& s
     attributes[config.numAttrs++].val.clusterDim = {shape.cluster.x, shape.cluster.y, 1};
   }
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+#else  // CUDA 10.2's way, which HIP shares. The portable tier needs no attributes, and no more shared memory.
+  std::tuple<Params...> values(args...);
+  const auto start = [&](Params&... value) {
+    void* addresses[] = {&value..., nullptr};
+    return cudaLaunchKernel(EX_KERNEL_HANDLE(kernel), shape.grid, shape.block, addresses, shape.shared_bytes,
+                            stream.handle);
+  };
+  check_cuda(std::apply(start, values), "launching a kernel");
+#endif
 }
 
 // Each calls body(T{}); write `[&](auto zero) { using T = decltype(zero); ... }`.

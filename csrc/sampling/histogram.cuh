@@ -86,7 +86,7 @@ template <typename Combine>
 EX_DEVICE Amount warp_reduce(Amount x, Combine&& combine) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
+    x = combine(x, shuffle_xor(x, distance));
   }
   return x;
 }

@@ -136,10 +136,10 @@ EX_DEVICE Cuts find_cuts(const Row& row, const Tally& tally) {
 // Appends the tokens of `piece` that have a bit in `chosen`. All lanes of the warp call it.
 EX_DEVICE void list_candidates(const Piece& piece, const float (&scores)[kPieceSize], unsigned chosen, int* count,
                                Rank* list) {
-  if (!__any_sync(kAllLanes, chosen != 0)) return;
+  if (!any_lane(chosen != 0)) return;
   const int through = warp_inclusive_sum(__popc(chosen));
   const int start = lane_index() == kWarpSize - 1 ? atomicAdd(count, through) : 0;
-  int place = __shfl_sync(kAllLanes, start, kWarpSize - 1) + through - __popc(chosen);
+  int place = shuffle(start, kWarpSize - 1) + through - __popc(chosen);
 #pragma unroll
   for (int i = 0; i < kPieceSize; ++i) {
     if (chosen >> i & 1) list[place++] = rank_of(scores[i], piece.id(i));

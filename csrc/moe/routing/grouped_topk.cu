@@ -28,10 +28,10 @@ EX_DEVICE void drop_groups(const GroupedTopkParams& p, uint32_t* keys) {
   for (int group = lane_index(); group < p.groups; group += 32) {
     group_keys[group] = rank_key(group_score(keys + group * size, size, static_cast<bool>(p.bias)));
   }
-  __syncwarp();
+  sync_every_warp();
   Choices kept{};
   choose_by_rescanning([&](int group) { return group_keys[group]; }, p.groups, p.kept_groups, kept);
-  const int last = __shfl_sync(kAllLanes, p.kept_groups > 32 ? kept.ids[1] : kept.ids[0], (p.kept_groups - 1) % 32);
+  const int last = shuffle(p.kept_groups > 32 ? kept.ids[1] : kept.ids[0], (p.kept_groups - 1) % 32);
   const uint32_t last_key = group_keys[last];
   for (int id = lane_index(); id < p.experts; id += 32) {
     const int group = id / size;
@@ -40,7 +40,7 @@ EX_DEVICE void drop_groups(const GroupedTopkParams& p, uint32_t* keys) {
 }
 
 __global__ void __launch_bounds__(32) grouped_topk_kernel(const GroupedTopkParams p) {
-  extern __shared__ uint32_t expert_keys[];
+  EX_DYNAMIC_SHARED(uint32_t, expert_keys);
   const int64_t token = blockIdx.x;
   const auto logit = [&](int id) { return load_float(p.router.logits, token * p.router.token_stride, id); };
   ptx::begin_kernel();
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(32) grouped_topk_kernel(const GroupedTopkParam
   for (int id = lane_index(); id < p.experts; id += 32) {
     expert_keys[id] = rank_key(p.bias ? precise_sigmoid(logit(id)) + load_float(p.bias, id) : logit(id));
   }
-  __syncwarp();
+  sync_every_warp();
   if (p.kept_groups < p.groups) drop_groups(p, expert_keys);
   Choices choices{};
   choose_by_rescanning([&](int id) { return expert_keys[id]; }, p.experts, p.topk, choices);

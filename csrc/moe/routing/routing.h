@@ -8,6 +8,13 @@ namespace ex {
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxTopk = 64;
 
+// The sort and fetch_experts keep three tables of experts in shared memory.
+#ifdef EX_PORTABLE
+constexpr int kMaxTabledExperts = 2048;
+#else
+constexpr int kMaxTabledExperts = kMaxExperts;
+#endif
+
 struct Router {
   FloatView logits;  // along the experts
   int64_t token_stride = 0;

@@ -33,7 +33,7 @@ EX_DEVICE void count_experts(const SortParams& p, SlotRun run, int thread, int t
 }
 
 __global__ void __launch_bounds__(kSortThreads) count_slots_kernel(const SortParams p) {
-  extern __shared__ int counts[];
+  EX_DYNAMIC_SHARED(int, counts);
   for (int expert = threadIdx.x; expert < p.experts; expert += kSortThreads) counts[expert] = 0;
   __syncthreads();
   ptx::begin_kernel();
@@ -62,9 +62,9 @@ EX_DEVICE void find_starts(const SortParams& p, const int* sizes, int* starts) {
 
 // The lanes with this lane's expert. A vote for each bit, because match.any takes a turn for each distinct value.
 EX_DEVICE unsigned lanes_with(int expert, int experts) {
-  unsigned peers = __ballot_sync(kAllLanes, expert >= 0);
+  unsigned peers = lanes_where(expert >= 0);
   for (int bit = 1; bit < experts; bit *= 2) {
-    const unsigned set = __ballot_sync(kAllLanes, expert & bit);
+    const unsigned set = lanes_where(expert & bit);
     peers &= expert & bit ? set : ~set;
   }
   return peers;
@@ -79,10 +79,16 @@ EX_DEVICE void place_slots(const SortParams& p, SlotRun run, const int* starts, 
     const float weight = exists && p.sorted_weights ? load_float(p.slot_weights, slot) : 0.0f;
     const unsigned peers = lanes_with(expert, p.experts);
     const int rank = __popc(peers & ((1u << lane_index()) - 1));
+#ifdef EX_PORTABLE  // no barrier for one warp, so the first of the peers counts for them all
+    const int taken = expert >= 0 && rank == 0 ? atomicAdd(placed + expert, __popc(peers)) : 0;
+    const int before = shuffle(taken, expert < 0 ? 0 : __ffs(peers) - 1);
+    const int row = expert < 0 ? -1 : starts[expert] + before + rank;
+#else
     const int row = expert < 0 ? -1 : starts[expert] + placed[expert] + rank;
     __syncwarp();
     if (expert >= 0 && rank == 0) placed[expert] += __popc(peers);
     __syncwarp();
+#endif
     if (exists && p.slot_rows) p.slot_rows[slot] = row;
     if (exists && p.escaped_rows) p.escaped_rows[slot] = 0;
     if (row < 0) continue;
@@ -118,7 +124,7 @@ EX_DEVICE void describe_experts(const SortParams& p, const int* sizes, const int
 
 // Only the first `warps` warps place slots, because each needs a counter for every expert.
 __global__ void __launch_bounds__(kSortThreads) place_slots_kernel(const SortParams p, const int warps) {
-  extern __shared__ int counts[];
+  EX_DYNAMIC_SHARED(int, counts);
   int* const sizes = counts + warps * p.experts;
   int* const earlier = sizes + p.experts;  // slots of earlier blocks; the starts take its place
   for (int i = threadIdx.x; i < (warps + 2) * p.experts; i += kSortThreads) counts[i] = 0;
@@ -162,7 +168,7 @@ __global__ void __launch_bounds__(kSortThreads) place_slots_kernel(const SortPar
 int64_t sort_scratch_ints(int slots, int experts) { return block_count(slots) > 1 ? block_count(slots) * experts : 0; }
 
 void sort_slots(const SortParams& p, const Stream& stream) {
-  constexpr int kCounters = 3 * kMaxExperts;  // 48 KB
+  constexpr int kCounters = 3 * kMaxTabledExperts;  // 48 KB, or 24 on the portable tier
   const int blocks = block_count(p.slots);
   const int warps = std::clamp(ceil_div(p.slots, 32), 1, std::min(kSortThreads / 32, kCounters / p.experts - 2));
   if (blocks > 1) launch(count_slots_kernel, {dim3(blocks), dim3(kSortThreads), 4 * p.experts}, stream, p);

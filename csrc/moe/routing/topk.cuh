@@ -119,7 +119,7 @@ EX_DEVICE Choices choose_experts(const Router& router, int64_t token, int expert
 }
 
 EX_DEVICE void weigh_choices(const Router& router, int64_t token, int experts, int topk, Choices& choices) {
-  const float top = key_value(__shfl_sync(kAllLanes, choices.keys[0], 0));
+  const float top = key_value(shuffle(choices.keys[0], 0));
   const float terms[2] = {softmax_term(choices.keys[0], top), topk > 32 ? softmax_term(choices.keys[1], top) : 0.0f};
   float total = terms[0] + terms[1];
   if (!router.renormalize) {
@@ -132,7 +132,9 @@ EX_DEVICE void weigh_choices(const Router& router, int64_t token, int experts, i
 }
 
 // Calls body(std::integral_constant<int, kPerLane>) for this number of experts.
+#ifdef __NVCC__
 #pragma nv_exec_check_disable
+#endif
 template <typename Body>
 EX_HOST_DEVICE void with_experts_per_lane(int experts, Body&& body) {
   if (experts <= 64) return body(std::integral_constant<int, 2>());
