@@ -11,6 +11,7 @@ from torch import Tensor
 from ex_kernels._checks import Call, refuse_grad
 from ex_kernels._extension import device_tier, load, warn_of_torch_tier
 from ex_kernels._written_views import protect_written_views
+from ex_kernels.portable import run_portable
 
 _OPS = torch.library.Library("ex", "DEF")
 _TWINS = torch.library.Library("ex_torch_tier", "DEF")  # called by _C for a GPU that it has no code for
@@ -53,10 +54,11 @@ class Op:
 
 
 class _Kernels:
-    """What the dispatcher calls in Python: the fake, the torch tier, and the compiled module's twin."""
+    """What the dispatcher calls in Python: the fake, the portable and torch tiers, and the compiled module's twin."""
 
     def __init__(self, op: Op, check: Callable[..., Any], torch_tier: Callable[..., Any]) -> None:
         self.call = op.call
+        self.name = ".".join(filter(None, (op.call.op, op.overload._schema.overload_name)))
         self.parameters = op.overload._schema.arguments
         self.required = [name for _, name, optional in op.tensors if not optional]
         self.written = [p.name for p in self.parameters if p.alias_info is not None and p.alias_info.is_write]
@@ -83,10 +85,15 @@ class _Kernels:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         arguments, device = self._bind(args, kwargs)
         outputs = self.check(self.call, *arguments)
-        if device.type == "cuda":
-            warn_of_torch_tier(device_tier(device).reason)
+        tier = device_tier(device)
+        if device.type == "cuda" and tier.name == "torch":
+            warn_of_torch_tier(tier.reason)
         # Autocast would narrow the fp32 sums.
         with torch.no_grad(), torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
+            if tier.name == "portable":
+                results = run_portable(self.name, device, outputs, arguments)
+                if results is not NotImplemented:
+                    return results
             results = self.torch_tier(self.call, *arguments)
             if isinstance(outputs, tuple):
                 return tuple(output.copy_(result) for output, result in zip(outputs, results, strict=True))

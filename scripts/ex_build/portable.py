@@ -15,9 +15,13 @@ from .units import join_units
 
 # Globs under csrc, by the unit that their .cu files are joined into. All but portable/ is in _C too.
 SOURCES = {
-    "shared": ("portable/*.cpp", "portable/*.cu", "runtime/device.cpp", "runtime/probe.cu"),
+    "shared": ("portable/*.cpp", "portable/*.cu", "runtime/device.cpp", "runtime/probe.cu",
+               "norm/*.cu", "rotary/*.cu", "kv_cache/*.cu", "fused/inputs.cu", "fused/rotary_cache.cu",
+               "sampling/*.cu", "attention/combine.cu"),
+    "routing": ("moe/routing/*.cu", "moe/rows.cu", "moe/fetch.cu", "linear_attention/conv.cu",
+                "linear_attention/recurrent.cu"),
     "rest": ("portable/**/*.cpp", "portable/**/*.cu"),
-}
+}  # fmt: skip
 USUAL_COREX = "/usr/local/corex"
 COMMON_FLAGS = ("-std=c++17", "-O3", "-DEX_PORTABLE")
 HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
