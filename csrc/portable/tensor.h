@@ -65,4 +65,9 @@ class TensorView {
   const int64_t* strides_ = nullptr;
 };
 
+template <typename... Views>
+bool have_aligned_rows(const Views&... views) {
+  return (views.has_aligned_rows() && ...);
+}
+
 }  // namespace ex::portable

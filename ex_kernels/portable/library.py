@@ -19,6 +19,7 @@ _DTYPE_NAMES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "
 _DTYPES = {getattr(torch, name): code for code, name in enumerate(_DTYPE_NAMES)} | {torch.bool: 6}
 _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
 
+GATINGS = {"sigmoid": 0, "relu2": 1, "silu": 2, "gelu": 3, "gelu_tanh": 4}  # as Gating::Kind
 Argument = Tensor | int | float | None
 
 

@@ -10,7 +10,7 @@ PART_MULTIPLE = 16
 _MAX_AGE = 2**30
 
 
-def _read_parts(call: Call, part_sizes: Tensor, size: int) -> list[slice]:
+def read_parts(call: Call, part_sizes: Tensor, size: int) -> list[slice]:
     """Where values are not checked, the parts are cut to fit in an expert."""
     sizes = part_sizes.tolist()
     if call.checks_values(part_sizes):
@@ -38,7 +38,7 @@ def fetch_experts(
 ) -> None:
     call.will_synchronize("ids", ids)
     experts, size = store.shape
-    parts = _read_parts(call, part_sizes, size)
+    parts = read_parts(call, part_sizes, size)
     if ids.numel() == 0:
         return
     named = {expert for expert in ids.unique().tolist() if 0 <= expert < experts}

@@ -15,11 +15,17 @@ CHUNK = 64
 NORM_EPSILON = 1e-6
 
 
-def _check_values(call: Call, offsets: list[int], ids: list[int], tokens: int, slots: int, longest: int) -> None:
+def check_batch_values(
+    call: Call, cu_seqlens: Tensor, state_ids: Tensor, tokens: int, slots: int, longest: int
+) -> None:
+    if not call.checks_values(cu_seqlens):
+        return
+    call.will_synchronize("cu_seqlens", cu_seqlens)
+    offsets, ids = cu_seqlens.tolist(), state_ids.tolist()
     for offset in offsets:
         call.between("cu_seqlens", offset, 0, tokens)
     for begin, end in pairwise(offsets):
-        call.between("cu_seqlens", end - begin, 0, longest, "length")
+        call.between("cu_seqlens", end - begin, 0, min(longest, tokens), "length")
     used = [slot for slot, (begin, end) in zip(ids, pairwise(offsets), strict=True) if slot >= 0 and end > begin]
     for slot in used:
         if slot >= slots:
@@ -35,8 +41,7 @@ def _batches(
     """The rows `[B, length]` and slots `[B]` of the sequences of each length. Zeroes the padding's rows of `out`."""
     call.will_synchronize("cu_seqlens", cu_seqlens)
     offsets, ids, tokens = cu_seqlens.tolist(), state_ids.tolist(), len(out)
-    if call.checks_values(cu_seqlens):
-        _check_values(call, offsets, ids, tokens, len(state), min(longest, tokens))
+    check_batch_values(call, cu_seqlens, state_ids, tokens, len(state), longest)
     by_length = defaultdict(list)
     for slot, (begin, end) in zip(ids, pairwise(min(max(offset, 0), tokens) for offset in offsets), strict=True):
         if not 0 <= slot < len(state):

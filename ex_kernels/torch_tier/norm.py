@@ -91,13 +91,18 @@ def multimodal_rotary_embedding(
     _rotate(query, key, head_size, width.where(by_width, height.where(by_height, time)), known.all(0), is_neox)
 
 
-def write_cache(call: Call, rows: Tensor, cache: Tensor, slot_mapping: Tensor, scale: float) -> None:
-    slots, block_size = slot_mapping.long(), cache.shape[2]
-    capacity = len(cache) * block_size
-    if call.checks_values(slots):
-        call.will_synchronize("slot_mapping", slots)
+def check_slot_values(call: Call, slot_mapping: Tensor, cache: Tensor) -> None:
+    if call.checks_values(slot_mapping):
+        call.will_synchronize("slot_mapping", slot_mapping)
+        slots, capacity = slot_mapping.long(), len(cache) * cache.shape[2]
         for slot in slots[slots >= capacity][:1].tolist():
             call.refuse("slot_mapping", f"value {slot}", f"less than {capacity}")
+
+
+def write_cache(call: Call, rows: Tensor, cache: Tensor, slot_mapping: Tensor, scale: float) -> None:
+    check_slot_values(call, slot_mapping, cache)
+    slots, block_size = slot_mapping.long(), cache.shape[2]
+    capacity = len(cache) * block_size
     if rows.numel() == 0 or capacity == 0:
         return
     if cache.dtype == torch.float8_e4m3fn:
