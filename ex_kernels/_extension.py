@@ -108,6 +108,10 @@ def portable_build() -> str:
     return library.ex_build_info().decode() if library else f"none, because {problem}"
 
 
+def built_by_corex() -> bool:
+    return portable_build().endswith("with CoreX")
+
+
 def asked_tier() -> str:
     """The tier that EX_KERNELS_TIER names, or "". Each GPU keeps the tier that it had at its first use."""
     asked = os.environ.get("EX_KERNELS_TIER", "")
@@ -152,7 +156,7 @@ def _gpu_tier(index: int) -> Tier:
         return Tier("torch", problem if problem and not asked else portable_problem)
     if asked:
         return Tier("portable", "EX_KERNELS_TIER asks for it")
-    if portable_build().endswith("CoreX"):
+    if built_by_corex():
         return Tier("portable", f"it is the tier that CoreX builds for {gpu}")
     if capability < (7, 0) or not problem:
         return Tier("portable", f"{gpu} has no tensor cores")

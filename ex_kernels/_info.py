@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 
 import ex_kernels
-from ex_kernels._extension import device_tier, load
+from ex_kernels import portable
+from ex_kernels._extension import built_by_corex, device_tier, load, portable_build
 
 
 def torch_has_code(capability: tuple[int, int], targets: Sequence[str]) -> bool:
@@ -27,7 +28,7 @@ def torch_has_code(capability: tuple[int, int], targets: Sequence[str]) -> bool:
 
 def torch_problem(device: torch.device) -> str:
     """Why the installed torch itself cannot run on the device, with the remedy; empty if it can."""
-    if device.type != "cuda":
+    if device.type != "cuda" or built_by_corex():  # whose cards' capabilities are not NVIDIA's
         return ""
     capability, targets = torch.cuda.get_device_capability(device), torch.cuda.get_arch_list()
     if torch_has_code(capability, targets):
@@ -65,16 +66,27 @@ def _device(device: torch.device) -> str:
     return f"{device} ({'torch finds no GPU' if torch.version.cuda else 'this torch is built without CUDA'})"
 
 
+def _families(tier: str) -> str:
+    """What serves each family of ops. Every other tier serves them all."""
+    if tier != "portable":
+        return ""
+    served = portable.describe()
+    width = max(map(len, served))
+    return "\n".join(f"{family:{width}}  {server}" for family, server in served.items())
+
+
 def describe(device: torch.device) -> str:
-    """Versions, built targets, the device, and its tier with the reason."""
+    """Versions, built targets, the device, its tier with the reason, and what the portable tier leaves to torch."""
     tier = device_tier(device)
     lines = {
         "ex_kernels": ex_kernels.__version__,
         "Python": platform.python_version(),
         "torch": torch.__version__ + (f", built with CUDA {torch.version.cuda}" if torch.version.cuda else ""),
         "kernels": _kernels(),
+        "portable": portable_build(),
         "device": _device(device),
         "tier": f"{tier.name}: {tier.reason}",
+        "serves": _families(tier.name),
         "problem": torch_problem(device),
     }
-    return "\n".join(f"{label:11} {text}" for label, text in lines.items() if text)
+    return "\n".join(f"{label:11} {line}" for label, text in lines.items() for line in text.splitlines())

@@ -75,7 +75,7 @@ class Runner:
         self._stopwatch = Stopwatch(self._source)
         self._ceilings = self._stopwatch.ceilings()
         described = (line.partition(" ") for line in _info.describe(device).splitlines())
-        setup = {label: text.strip() for label, _, text in described} | dict(settings)
+        setup = {label: text.strip() for label, _, text in described if label != "serves"} | dict(settings)
         self.report = Report(torch.cuda.get_device_name(device), setup, *self._ceilings)
 
     def run(self, groups: Mapping[str, Sequence[Plan]]) -> Iterator[str]:

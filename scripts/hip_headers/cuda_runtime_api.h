@@ -21,3 +21,8 @@
 #define cudaSetDevice hipSetDevice
 #define cudaStream_t hipStream_t
 #define cudaSuccess hipSuccess
+
+// HIP's shuffles take no mask.
+#define __shfl_sync(mask, ...) __shfl(__VA_ARGS__)
+#define __shfl_up_sync(mask, ...) __shfl_up(__VA_ARGS__)
+#define __shfl_xor_sync(mask, ...) __shfl_xor(__VA_ARGS__)

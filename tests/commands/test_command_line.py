@@ -9,6 +9,7 @@ import ex_kernels
 from cases import CASES
 from ex_kernels import _info, verify
 from ex_kernels.__main__ import main
+from ex_kernels.portable import supported_ops
 from support import tier
 from support.process import run_python
 
@@ -49,8 +50,18 @@ def test_verify_fails_on_a_wrong_op(only_hgemm, monkeypatch, capsys, spoil):
 def test_info_as_a_program():
     output = run_python("-m", "ex_kernels", "info")
     report = dict(line.split(maxsplit=1) for line in output.splitlines())
-    assert list(report) == ["ex_kernels", "Python", "torch", "kernels", "device", "tier"]
+    families = ["serves"] if report["tier"].startswith("portable") else []
+    assert list(report) == ["ex_kernels", "Python", "torch", "kernels", "portable", "device", "tier", *families]
     assert report["ex_kernels"] == ex_kernels.__version__
+
+
+def test_info_says_what_serves_each_family_on_the_portable_tier(monkeypatch):
+    monkeypatch.setattr(_info, "device_tier", lambda device: ex_kernels.Tier("portable", "it is asked for"))
+    lines = [line for line in _info.describe(torch.device("cpu")).splitlines() if line.startswith("serves")]
+    families = {support.family for support in supported_ops().values()}
+    assert len(lines) == len(families) > 1
+    assert all(any(family in line for line in lines) for family in families)
+    assert any("torch for" in line and "float32" in line for line in lines)
 
 
 @pytest.mark.parametrize(
