@@ -130,6 +130,16 @@ def _check_pages(call: Call, cache: Tensor, tables: Tensor, first: Tensor, end: 
         call.values_between("block_tables", tables[used], 0, blocks - 1)
 
 
+def visible_keys(
+    call: Call, cache: Tensor, tables: Tensor, seq_lens: Tensor, bound: int, window_left: int, kv_starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The first key that each decode query sees, and the end of them. Bad values are refused where they are checked."""
+    end = _bounded(call, "seq_lens", seq_lens, bound)
+    first = _first_keys(call, end - 1, window_left, kv_starts)
+    _check_pages(call, cache, tables, first, end)
+    return first, end
+
+
 def _similar_lengths(lengths: Tensor, bound: int) -> list[tuple[list[int] | slice, int]]:
     """Groups of sequences whose lengths are within a factor of two, each with its longest."""
     if lengths.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -162,9 +172,7 @@ def paged_attention(
     lse: Tensor | None,
 ) -> None:
     bound = min(max_seq_len, block_tables.shape[1] * block_size, MAX_SIZE)
-    end = _bounded(call, "seq_lens", seq_lens, bound)
-    first = _first_keys(call, end - 1, window_left, kv_starts)
-    _check_pages(call, key_cache, block_tables, first, end)
+    first, end = visible_keys(call, key_cache, block_tables, seq_lens, bound, window_left, kv_starts)
     if out.numel() == 0:
         return
     seen, scoring = (end - first).clamp_min(0), _Scoring(scale * k_scale, softcap, alibi_slopes, sinks, v_scale)

@@ -48,10 +48,8 @@ def hgemm(call: Call, a: Tensor, b: Tensor) -> Tensor:
     return a.float() @ b.float()
 
 
-def group_gemm(
-    call: Call, x: Tensor, weights: Weights, counts: Tensor, output_n: int | None = None, dst_src: Tensor | None = None
-) -> Tensor:
-    rows = len(x)
+def check_groups(call: Call, rows: int, counts: Tensor, dst_src: Tensor | None) -> None:
+    """Refuse bad values, where they are checked."""
     call.values_between("counts", counts, 0, rows)
     if call.checks_values(counts):
         call.between("counts", int(counts.sum()), 0, rows, "sum")
@@ -60,6 +58,12 @@ def group_gemm(
         if call.checks_values(dst_src):
             call.rows_named_once("dst_src", dst_src[: int(counts.sum())])  # the other rows are stored nowhere
 
+
+def group_gemm(
+    call: Call, x: Tensor, weights: Weights, counts: Tensor, output_n: int | None = None, dst_src: Tensor | None = None
+) -> Tensor:
+    rows = len(x)
+    check_groups(call, rows, counts, dst_src)
     out = x.new_zeros(rows + 1, weights.shape[1])  # the last row takes what dst_src drops
     targets = None if dst_src is None else dst_src.long().masked_fill((dst_src < 0) | (dst_src >= rows), rows)
     for expert, owned in expert_rows(call, "counts", counts.long().clamp(max=rows)):

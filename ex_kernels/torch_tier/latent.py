@@ -29,6 +29,17 @@ def _attend(query: Tensor, cache: Tensor, tables: Tensor, lengths: Tensor, longe
     return result / total.masked_fill(total == 0, 1)
 
 
+def checked_lengths(call: Call, cache: Tensor, block_tables: Tensor, seq_lens: Tensor, bound: int) -> Tensor:
+    """The lengths, within `bound`. Bad values are refused where they are checked."""
+    blocks, block_size, _ = cache.shape
+    call.values_between("seq_lens", seq_lens, 0, bound)
+    lengths = seq_lens.long().clamp(0, bound)
+    if call.checks_values(block_tables):
+        used = torch.arange(block_tables.shape[1], device=lengths.device) * block_size < lengths[:, None]
+        call.values_between("block_tables", block_tables[used], 0, blocks - 1)
+    return lengths
+
+
 def latent_attention(
     call: Call,
     out: Tensor,
@@ -41,11 +52,7 @@ def latent_attention(
 ) -> None:
     blocks, block_size, _ = cache.shape
     bound = min(max_seq_len, block_tables.shape[1] * block_size, MAX_SIZE)
-    call.values_between("seq_lens", seq_lens, 0, bound)
-    lengths = seq_lens.long().clamp(0, bound)
-    if call.checks_values(block_tables):
-        used = torch.arange(block_tables.shape[1], device=lengths.device) * block_size < lengths[:, None]
-        call.values_between("block_tables", block_tables[used], 0, blocks - 1)
+    lengths = checked_lengths(call, cache, block_tables, seq_lens, bound)
     if out.numel() == 0 or blocks == 0:
         out.zero_()
         return
