@@ -8,6 +8,7 @@ make          seeded inputs on `device`
 The folders of tests have no __init__.py, so each file needs a name of its own.
 """
 
+import functools
 import importlib.util
 import os
 import sys
@@ -43,11 +44,20 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # the tensors are small, and test processes run side by side
 
 
+@functools.cache
+def _start_blas(device):
+    """cuBLAS cannot start under capture, and its workspace would count as an op's scratch."""
+    torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)
+
+
 def _prepared(name):
     if name == "cpu":
         return torch.device("cpu")
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    if tier(gpu) == "portable":
+        _start_blas(gpu)
     poison_free_memory()
-    return torch.device("cuda", torch.cuda.current_device())
+    return gpu
 
 
 @pytest.fixture(params=["cpu", GPU])

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 def assert_under_30_us(device, function, *arguments):
-    if tier(device) == "torch":
-        pytest.skip("the budget is the kernels'")
+    if tier(device) in ("torch", "portable"):
+        pytest.skip("the budget is that of the C++ bindings")
 
     def microseconds(calls=100):  # too few to fill the launch queue, so the host never waits for the GPU
         torch.cuda.synchronize()

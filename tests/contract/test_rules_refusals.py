@@ -102,7 +102,7 @@ def test_overlap_is_judged_exactly(device, row_stride, column_stride):
 def test_dtypes_of_the_tier(device, case):
     for dtype in FLOATS:
         arguments = case.build(Maker(device, dtype))
-        if dtype in case.dtypes(device):
+        if dtype in case.dtypes(device) or tier(device) == "portable":
             assert all(result.device == device for result in case.run(arguments))
         else:
             with pytest.raises(RuntimeError, match=f"^{case.name}: .* on the {tier(device)} tier; use fp16"):

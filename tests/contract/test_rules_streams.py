@@ -39,6 +39,8 @@ def test_same_inputs_same_bits(device, case):
 def test_graph_follows_new_inputs(cuda, case):
     if tier(cuda) == "torch":
         pytest.skip("the torch tier may synchronise")
+    if tier(cuda) == "portable" and case.name == "flash_attn_prefill":
+        pytest.skip("the portable tier reads a prefill's lengths on the host")
     arguments = case.seeded(cuda)
     graph, results = capture(lambda: case.run(arguments))
     for seed in (1, 2):

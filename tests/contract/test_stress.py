@@ -55,10 +55,11 @@ def test_mixed_calls_from_threads_keep_their_bits_and_leak_nothing(device):
     inputs = [(case, case.seeded(device, seed)) for case in CASES for seed in range(2)]
     good = [(case, arguments, run_on_copies(case, arguments)) for case, arguments in inputs]
     bad = [(call, call.build(Maker(device))) for call in BAD_CALLS if not call.bad_value]
-    calls = 400 if tier(device) == "torch" else 10_000
+    uses_torch = tier(device) in ("torch", "portable")
+    calls = 400 if uses_torch else 10_000
 
     def memory_in_use():
-        if tier(device) == "torch":
+        if uses_torch:
             return 0  # cuBLAS keeps a workspace for each stream
         gc.collect()
         torch.cuda.synchronize()

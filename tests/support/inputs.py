@@ -16,7 +16,8 @@ def tier(device):
 
 
 def matrix_dtypes(device):
-    return {"torch": FLOATS, "portable": FLOATS, "sm70": FLOATS[:1], "sm75": FLOATS[:1]}.get(tier(device), FLOATS[:2])
+    """Those that the tier's own code takes. The portable tier hands float32 to the torch tier's."""
+    return {"torch": FLOATS, "sm70": FLOATS[:1], "sm75": FLOATS[:1]}.get(tier(device), FLOATS[:2])
 
 
 class Maker:

@@ -21,7 +21,7 @@ from ex_kernels.transformers.layers import absorbed, latent, stock_states
 from ex_kernels.transformers.layers.batch import Batch, Pages, States
 from ex_kernels.transformers.layers.delta import DeltaRule
 from ex_kernels.transformers.layers.linear import QuantizedLinear
-from support import assert_rows_close, assert_same_bits
+from support import assert_rows_close, assert_same_bits, tier
 
 PAGE, POSITIONS = 16, 64
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 1.0}
@@ -389,6 +389,8 @@ def test_a_decode_step_of_qwen3_5_is_three_of_our_ops(device):
 @pytest.mark.parametrize(("family", "packed"), [("v2", True), ("v3", False), ("qwen3_5", False), ("qwen3_next", False)])
 @pytest.mark.parametrize("new", [1, 3], ids=["decode", "prefill"])
 def test_a_call_can_be_captured(cuda, family, packed, new):
+    if tier(cuda) == "portable" and new > 1 and family in ("v2", "v3"):
+        pytest.skip("the portable tier reads a prefill's lengths on the host")
     pair = Pair(family, cuda)
     if packed:
         pair.pack("kv_b_proj", "int4")

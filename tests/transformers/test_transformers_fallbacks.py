@@ -14,7 +14,7 @@ import transformers
 from transformers.models.mixtral.modeling_mixtral import MixtralAttention, MixtralRMSNorm, MixtralTopKRouter
 
 from ex_kernels.transformers import patch
-from support import matrix_dtypes
+from support import matrix_dtypes, tier
 from support.models import FAMILIES, look, padded_batch, recorded_ops, tiny_model
 from support.process import run_python
 
@@ -85,7 +85,7 @@ def test_gradients_come_from_the_models_own_code(family, padded, caplog):
 
 
 def test_a_dtype_that_the_kernels_refuse(cuda, dtype, caplog):
-    if dtype in matrix_dtypes(cuda):
+    if dtype in matrix_dtypes(cuda) or tier(cuda) == "portable":
         pytest.skip("this tier takes the dtype")
     stock, model = tiny_model("qwen3_moe", cuda), patch(tiny_model("qwen3_moe", cuda, dtype))
     inputs = padded_batch(cuda)

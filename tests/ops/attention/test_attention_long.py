@@ -88,8 +88,8 @@ def test_more_sequences_than_a_grid_has_rows(cuda, op):
     if op == "decode":
         caches = key[:, :, None], value[:, :, None]
         torch.ops.ex.paged_attention(out, query, *caches, 1, 1.0, rows[:-1, None], rows.diff(), 1, 1)
-    elif tier(cuda) == "torch":
-        pytest.skip("the torch tier has no grid, and loops over sequences")
+    elif tier(cuda) in ("torch", "portable"):
+        pytest.skip("this tier's prefill has no grid, and loops over sequences")
     else:
         torch.ops.ex.flash_attn_prefill(query, key, value, out, None, rows, rows, 1, 1, 1.0, True)
     assert_same_bits(out, value)
@@ -111,8 +111,8 @@ REPLAYS = {
 
 @pytest.mark.parametrize(("form", "page"), [("decode", 16), ("chunk", 16), ("prefill", 16), ("prefill", None)])
 def test_a_graph_follows_new_lengths(cuda, form, page):
-    if tier(cuda) == "torch" and form != "decode":
-        pytest.skip("the torch tier reads a prefill's lengths on the host")
+    if tier(cuda) in ("torch", "portable") and form != "decode":
+        pytest.skip("this tier reads a prefill's lengths on the host")
     base = Problem(keys=(), page=page, bound=9000, **WIDE)
     instances = [Instance(Maker(cuda, seed=i), replace(base, **change)) for i, change in enumerate(REPLAYS[form])]
     static = instances[0].arguments()

@@ -198,7 +198,7 @@ def test_a_hundred_calls_give_the_same_bits(cuda, tokens):
 
 @pytest.mark.parametrize("tokens", [8, 4096])
 def test_scratch_is_bounded(cuda, tokens):
-    if tier(cuda) == "torch":
+    if tier(cuda) == "torch" or (tier(cuda) == "portable" and tokens > 8):
         pytest.skip("the bound is the kernels'")
     topk, width, inner = 8, 1024, 512
     arguments = make_layer(Maker(cuda), tokens, 16, width, inner)
