@@ -13,7 +13,7 @@ from ex_kernels.portable.weights import Weight
 # By a Pascal card's peak rates, the GEMV multiplies about this many rows while BLAS's weights go through fp32.
 FEW_ROWS = 64
 PIECE_ROWS = 1024  # of activations
-_PIECE_VALUES, _PIECE_COLUMNS = 2**22, 4096  # of weights
+PIECE_VALUES, PIECE_COLUMNS = 2**22, 4096  # of weights
 
 
 def takes_groups(call: PortableCall, rows: int, experts: int) -> bool:
@@ -34,7 +34,7 @@ def takes_groups(call: PortableCall, rows: int, experts: int) -> bool:
 def multiply(call: PortableCall, out: Tensor, x: Tensor, weight: Weight, expert: int, bias: Tensor | None) -> Tensor:
     """Writes and returns `out = x @ weight[expert].T + bias[expert]`. Only a piece of each is ever in fp32."""
     n, k = out.shape[1], x.shape[1]
-    step = max(1, min(n, _PIECE_COLUMNS, _PIECE_VALUES // max(k, 1)))
+    step = max(1, min(n, PIECE_COLUMNS, PIECE_VALUES // max(k, 1)))
     buffer = x.new_empty(step, k, dtype=torch.float32)
     for results, rows in zip(out.split(PIECE_ROWS), x.split(PIECE_ROWS), strict=True):
         wide = rows.float()

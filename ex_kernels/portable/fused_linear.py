@@ -38,7 +38,7 @@ def fused_norm_linear(
 ) -> Any:
     if x.dtype == torch.float32:
         return NotImplemented
-    padded = normed_rows(call, x, residual, norm_weight, eps, *rest[-3:])
+    padded = normed_rows(call, x, residual, norm_weight, eps, *rest[-4:-1])
     normed, total = (rows[:, : x.shape[1]].contiguous() for rows in padded)
     outputs = call.outputs[2:]
     for i, out in enumerate(outputs):
@@ -51,5 +51,5 @@ def fused_norm_linear(
 def fused_gated_linear(call: PortableCall, x: Tensor, gate: Tensor, format: str | None, *rest: Any) -> Any:
     if x.dtype == torch.float32:
         return NotImplemented
-    inner = gated_rows(call, x, gate, *rest[_OPERANDS:])[:, : x.shape[1:].numel()]
+    inner = gated_rows(call, x, gate, *rest[_OPERANDS:-1])[:, : x.shape[1:].numel()]
     return _project(call, call.outputs, inner, "", format, rest[:_OPERANDS])

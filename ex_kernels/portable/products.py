@@ -35,7 +35,7 @@ def _linear(call: PortableCall, x: Tensor, name: str, weight: Weight, bias: Tens
 
 
 @serves("linear", "linear", LIMITS)
-def linear(call: PortableCall, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def linear(call: PortableCall, x: Tensor, weight: Tensor, bias: Tensor | None, weights_ready: bool) -> Any:
     return _linear(call, x, "weight", Weight(x.dtype, None, weight[None]), bias)
 
 

@@ -22,7 +22,8 @@ static_assert(kStepRuns == kWarpSize, "a warp stages one chunk of each of a step
 
 // [row][step][chunk][half][run], so that lanes with neighbouring runs use different banks.
 constexpr int kStagedChunks = 16;
-using Stage = float4[kStagedChunks][2][kStepRuns];
+using StagedChunk = float4[2][kStepRuns];
+using Stage = StagedChunk[kStagedChunks];
 
 EX_HOST_DEVICE int block_columns(const Product& p) { return p.gating ? kBlockRows / 2 : kBlockRows; }
 
@@ -69,6 +70,33 @@ EX_DEVICE float dot(const float (&codes)[8], float4 low, float4 high) {
 #pragma unroll
   for (int i = 1; i < 8; ++i) sum = fmaf(codes[i], x[i], sum);
   return sum;
+}
+
+// Adds the products of a lane's runs with the first `count` rows, whose chunks begin `row_chunks` apart in `inputs`.
+template <typename Run>
+EX_DEVICE void multiply_runs(const Weights& weights, const Run (&runs)[kLaneRows], const StagedChunk* inputs,
+                             int row_chunks, int own_run, int count, float (&sums)[kTileRows][kLaneRows]) {
+  constexpr int kAtOnce = Run::kChunks == 1 ? 2 : kLaneRows;  // 16-bit weights trade reads for registers
+#pragma unroll
+  for (int turn = 0; turn < Run::kChunks * kLaneRows; turn += kAtOnce) {
+    const int chunk = turn / kLaneRows, first = turn % kLaneRows;
+    float codes[kAtOnce][8], scales[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      runs[first + i].unpack(chunk, codes[i]);
+      scales[i] = runs[first + i].scale(weights, chunk);
+    }
+#pragma unroll
+    for (int row = 0; row < kTileRows; ++row) {
+      if (row > 0 && row >= count) break;
+      const StagedChunk& x = inputs[row * row_chunks + chunk];
+      const float4 low = x[0][own_run], high = x[1][own_run];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        sums[row][first + i] = fmaf(dot(codes[i], low, high), scales[i], sums[row][first + i]);
+      }
+    }
+  }
 }
 
 using WarpSums = float[kWarps][kTileRows][kBlockRows];
@@ -132,20 +160,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run>)
       __syncthreads();
     }
     if (run >= runs) continue;
-#pragma unroll
-    for (int chunk = 0; chunk < Run::kChunks; ++chunk) {
-      float codes[kLaneRows][8], scales[kLaneRows];
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) held[i].unpack(chunk, codes[i]), scales[i] = held[i].scale(p.weights, chunk);
-#pragma unroll
-      for (int row = 0; row < kTileRows; ++row) {
-        if (row > 0 && row >= count) break;
-        const auto& x = stage[((row << shift) + staged_step) * Run::kChunks + chunk];
-        const float4 low = x[0][own_run], high = x[1][own_run];
-#pragma unroll
-        for (int i = 0; i < kLaneRows; ++i) sums[row][i] = fmaf(dot(codes[i], low, high), scales[i], sums[row][i]);
-      }
-    }
+    multiply_runs(p.weights, held, stage + staged_step * Run::kChunks, Run::kChunks << shift, own_run, count, sums);
     fetch(run + kStepRuns);
   }
 
