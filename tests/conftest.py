@@ -17,11 +17,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ex_kernels._checks import Call
 from support import FLOATS, Maker, matrix_dtypes, poison_free_memory, tier
 
 MARKERS = {
     "slow": "runs torch.compile, a subprocess or a long loop",
     "huge": "needs gigabytes of GPU memory",
+    "emulated": "uses `cuda`, but is small enough for the emulator and needs no real GPU",
     "sanitize": "the short subset that reaches every kernel, for compute-sanitizer",
 }
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -65,8 +67,12 @@ def device(request):
     return _prepared(request.param)
 
 
-@pytest.fixture(params=[GPU])
-def cuda(request):
+@pytest.fixture(params=["cpu" if tier("cpu") == "portable" else GPU])
+def cuda(request, monkeypatch):
+    if request.param == "cpu":  # the emulator, whose kernels must then meet bad values as a GPU's do
+        if not request.node.get_closest_marker("emulated"):
+            pytest.skip("needs a real GPU")
+        monkeypatch.setattr(Call, "checks_values", lambda call, tensor: os.environ.get("EX_KERNELS_CHECK") == "1")
     return _prepared(request.param)
 
 

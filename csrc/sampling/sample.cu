@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) find_peaks(const Sampl
   });
   const Peak own = Peak{key_of(best), id, key_of(least)}.of_warp();
   const int warp = warp_index();
-  if (lane_index() == 0) of_warp[warp] = {own.best_key, own.id, own.least_key};
+  if (lane_index() == 0) of_warp[warp] = {own.best_key, own.id, own.least_key, 0};
   __syncthreads();
   if (warp > 0) return;
   const uint4 other = of_warp[lane_index() % kWarps];

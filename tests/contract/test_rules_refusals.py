@@ -53,6 +53,7 @@ def test_bad_value_raises_where_checked(device, bad, monkeypatch):
 
 @pytest.mark.sanitize
 @each_bad_value
+@pytest.mark.emulated
 def test_unchecked_bad_value_stays_within_bounds(cuda, bad, monkeypatch):
     monkeypatch.delenv("EX_KERNELS_CHECK", raising=False)
     arguments = bad.build(Maker(cuda))

@@ -15,7 +15,7 @@ sys.path.append(str(ROOT / "scripts"))
 from ex_build.portable import portable_sources  # noqa: E402
 
 CSRC = ROOT / "csrc"
-REPLACED = (CSRC / "runtime/device.cpp", CSRC / "runtime/probe.cu")  # by device.cpp here
+REPLACED = ("runtime/device.cpp", "runtime/probe.cu")  # by device.cpp here
 SANITIZERS = ("-fsanitize=address,alignment", "-fno-sanitize-recover=all")  # a GPU faults on a misaligned access
 FLAGS = (
     *("-std=c++17", "-O1", "-g1", "-fPIC", "-fvisibility=hidden", "-mf16c", "-mfma", "-DEX_PORTABLE"),
@@ -26,12 +26,12 @@ FLAGS = (
 )
 
 
-def build_emulator(folder, sources=None, includes=()):
-    """Compiles what has changed, and returns the library. Headers in `includes` come before those of csrc."""
+def build_emulator(folder, csrc=CSRC, only=()):
+    """Compiles what has changed, and returns the library. `only` names the sources of a partial build."""
     folder = Path(folder).resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    sources = [*(sources or (path for path in portable_sources(CSRC) if path not in REPLACED))]
-    flags = shlex.join([*FLAGS, *(f"-I{path}" for path in (*includes, HERE / "include", CSRC))])
+    sources = [csrc / name for name in only] or sorted(set(portable_sources(csrc)) - {csrc / name for name in REPLACED})
+    flags = shlex.join([*FLAGS, *(f"-I{path}" for path in (HERE / "include", csrc))])
     sanitizers = shlex.join(SANITIZERS)
     lines = ["rule compile", f"  command = g++ {flags} $checks -MD -MF $out.d -x c++ -c $in -o $out"]
     lines += ["  depfile = $out.d", "  deps = gcc", "rule link"]
@@ -57,6 +57,7 @@ def emulator_environment(library, lanes):
     return os.environ | {
         "EX_KERNELS_EMULATOR": str(library),
         "EX_KERNELS_EMULATOR_LANES": str(lanes),
+        "CUDA_VISIBLE_DEVICES": "",  # the library would take a GPU's tensors too
         "LD_PRELOAD": ":".join(preloaded),
         # New memory is NaN. Python leaks on purpose, and tracing each allocation would double its time.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:malloc_fill_byte=255:max_malloc_fill_size=1048576"

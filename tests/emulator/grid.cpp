@@ -32,8 +32,8 @@ constexpr size_t kStackBytes = (64 << 10) + 192;  // the odd part spreads the st
 struct Thread {
   void* place;
   dim3 index;
-  uint32_t offers[2];  // by turn: a lane may make its next offer before the others have read this one
-  unsigned turn;
+  uint32_t offer, received;  // in a shuffle
+  int source;
 };
 
 const std::function<void()>* body;
@@ -41,7 +41,7 @@ Thread threads[kMaxThreads];
 int thread_count, current, unfinished;
 int ready[kMaxThreads], ready_count;
 int at_barrier[kMaxThreads], barrier_count;
-int at_shuffle[kMaxThreads];  // by a group's first thread
+int at_shuffle[2 * kMaxThreads];  // by twice the middle of a group, which no other group shares
 bool backwards;
 void* host_place;
 cudaError_t fault;
@@ -81,8 +81,8 @@ void run_block(size_t shared_bytes) {
     const dim3 index(i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y);
     threads[i] = {new_fiber(stacks + (i + 1) * kStackBytes, thread_main), index};
     ready[i] = backwards ? i : thread_count - 1 - i;
-    at_shuffle[i] = 0;
   }
+  std::fill_n(at_shuffle, 2 * kMaxThreads, 0);
   ready_count = unfinished = thread_count;
   barrier_count = 0;
   run_next(&host_place);
@@ -97,18 +97,18 @@ uint32_t exchange(uint32_t offer, int source, int width) {
   if (width > warpSize || source >= width) fail("a shuffle reaches outside its lanes");
   const int first = current & -width, lanes = std::min(width, thread_count - first);
   Thread& own = threads[current];
-  const unsigned turn = own.turn++ % 2;
-  own.offers[turn] = offer;
-  if (++at_shuffle[first] < lanes) {
+  own.offer = offer, own.source = source;
+  if (int& waiting = at_shuffle[2 * first + width]; ++waiting < lanes) {
     wait();
   } else {
-    at_shuffle[first] = 0;
+    waiting = 0;
     for (int i = 0; i < lanes; ++i) {
-      const int other = first + (backwards ? i : lanes - 1 - i);
-      if (other != current) ready[ready_count++] = other;
+      const int lane = first + (backwards ? i : lanes - 1 - i), from = threads[lane].source;
+      threads[lane].received = from < lanes ? threads[first + from].offer : ~0u;
+      if (lane != current) ready[ready_count++] = lane;
     }
   }
-  return source < lanes ? threads[first + source].offers[turn] : ~0u;
+  return own.received;
 }
 
 cudaError_t run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread) {

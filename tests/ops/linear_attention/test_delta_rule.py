@@ -157,6 +157,7 @@ def test_pieces_give_what_the_whole_gives(make):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("sizes", [(128, 128), (48, 64)], ids=str)
+@pytest.mark.emulated
 def test_a_step_has_the_same_bits_in_a_large_batch(cuda, sizes):
     """There the blocks are wider."""
     make = Maker(cuda)

@@ -67,6 +67,7 @@ def test_text_turns_as_without_sections(make, interleaved):
     assert_same_bits(heads, expected)
 
 
+@pytest.mark.emulated
 def test_a_bad_position_on_any_axis_leaves_its_token_alone(cuda):
     make = Maker(cuda)
     heads, positions = make.normal(4, 64), make.ints([[-1, 1, 1, 1], [2, 40, 2, 2], [3, 3, 2**32, 3]], torch.int64)

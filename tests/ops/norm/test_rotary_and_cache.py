@@ -66,6 +66,7 @@ def test_rotary_on_head_major_batches_with_shared_positions(make):
     check_rotary(make.integers(0, 40, 11).expand(3, -1), query, key, 64, angle_table(make, 64), True)
 
 
+@pytest.mark.emulated
 def test_a_bad_position_leaves_its_token_alone(cuda):
     make = Maker(cuda)
     query, positions = make.normal(4, 128), make.ints([-1, 40, 2**32, 3], torch.int64)

@@ -131,6 +131,7 @@ def test_without_norms_it_has_the_bits_of_rotary_embedding(make):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("heads", "cache_dtype"), [((32, 4), None), ((27, 7), torch.float8_e4m3fn)], ids=str)
+@pytest.mark.emulated
 def test_a_long_prompt_has_the_bits_of_a_short_one(cuda, heads, cache_dtype):
     """In a large grid a lane takes several heads in turn."""
     call = layer(Maker(cuda), 1500, 128, 128, heads, cache_dtype=cache_dtype)
@@ -140,6 +141,7 @@ def test_a_long_prompt_has_the_bits_of_a_short_one(cuda, heads, cache_dtype):
     assert_same_bits([call["query"][-3:], call["key"][-3:]], [short["query"], short["key"]])
 
 
+@pytest.mark.emulated
 def test_unchecked_bad_positions_turn_nothing_and_bad_slots_write_nothing(cuda):
     make = Maker(cuda)
     for width in (64, 24):
