@@ -104,7 +104,7 @@ def run(options: argparse.Namespace) -> int:
         with torch.cuda.device(options.device):
             settings = {"dtype": dtype_name(dtype), "shape": shape_flags(options)}
             if device_tier(options.device).name == "portable":
-                settings["timing"] = "a call that refuses capture, such as prefill, is timed with its host cost"
+                settings["timing"] = "prefill attention and large batches of experts are timed outside a graph"
             runner = start(options.device, settings)
             for line in runner.run(plans(options, dtype)):
                 print(line, file=sys.stderr, flush=True)

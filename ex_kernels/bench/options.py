@@ -69,7 +69,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     count, default = _whole(1, MAX_COUNT), " (default: %(default)s)"
     add_only(parser, GROUPS)
     parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown tables")
-    parser.add_argument("--dtype", choices=("float16", "bfloat16"), help="default: bfloat16 if the GPU has it")
+    parser.add_argument(
+        "--dtype", choices=("float16", "bfloat16"), help="default: bfloat16 if the tensor cores take it"
+    )
     parser.add_argument(
         "--tokens", type=counts, default="1,8,64,512,4096", metavar="N,...", help="batch sizes" + default
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -38,10 +39,13 @@ def _first_line(error: Exception) -> str:
 
 
 def _prepare(stopwatch: Stopwatch, calls: Calls, eager: bool) -> tuple[Lap, tuple[Tensor, ...]]:
+    """Outside a graph, if the portable tier refuses to capture the calls or would capture a slower kernel."""
     try:
-        return stopwatch.prepare(calls, eager)
-    except RuntimeError as error:
-        if "cannot be captured" not in str(error):  # the words of a call that the portable tier leaves to torch
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".* in a CUDA graph the portable tier")
+            return stopwatch.prepare(calls, eager)
+    except (RuntimeError, RuntimeWarning) as error:
+        if "in a CUDA graph" not in str(error):
             raise
     return stopwatch.prepare(calls, eager=True)
 

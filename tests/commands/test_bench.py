@@ -9,9 +9,11 @@ import torch
 
 import ex_kernels
 from ex_kernels.__main__ import main
-from ex_kernels.bench import attention, command, inputs, moe, report, timing, torch_moe
+from ex_kernels.bench import attention, command, inputs, moe, report, runner, timing, torch_moe
 from ex_kernels.bench.options import GROUPS
 from ex_kernels.bench.report import OURS, Report, Row
+from ex_kernels.portable import blas
+from ex_kernels.portable.library import PortableCall
 from support import tier
 from support.stopwatch import time_on_the_cpu
 
@@ -131,6 +133,21 @@ def test_the_dtype_follows_the_tier(monkeypatch):
         dtype("sm70", "bfloat16")
     with pytest.raises(command.Refusal, match="plain PyTorch because of this reason"):
         dtype("torch", None)
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [lambda call, rows: call.will_synchronize("ids", rows), lambda call, rows: blas.takes_groups(call, 10**6, 1)],
+    ids=["refuses", "warns"],
+)
+def test_a_call_that_suits_no_graph_is_timed_outside_one(monkeypatch, objects):
+    def prepare(calls, eager):
+        if not eager:
+            objects(PortableCall("op", torch.device("cuda"), None), SimpleNamespace(is_cuda=True))
+        return eager
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert runner._prepare(SimpleNamespace(prepare=prepare), [], False) is True
 
 
 def test_the_floor_counts_only_the_experts_in_use(monkeypatch):
