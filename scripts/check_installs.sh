@@ -3,12 +3,12 @@
 # Installs the committed tree in each way that a user might, in new environments away from the checkout, and checks
 # the result. The routes are the functions below; without one, all run. One GPU target is built.
 #   WHEEL         a built wheel, for the routes that only install one
-#   PYTHON        the interpreter of the routes that install their own torch (unsupported_torch needs 3.10 or 3.11)
+#   PYTHON        the interpreter of the routes that install their own torch (torch 2.1 needs 3.10 or 3.11)
 #   CUDA13_HOME   a CUDA 13 toolkit, for the route nvcc13
 source "$(dirname "$0")/environment.sh"
 
 ROUTES=(wheel sdist git_url isolated editable no_nvcc nvcc13 rebuild other_targets
-  oldest_torch newest_torch unsupported_torch)
+  oldest_torch newest_torch unsupported_torch emulated_old_torch)
 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -50,7 +50,7 @@ need_wheel() {
   WHEEL=$(realpath wheels/*.whl)
 }
 
-binary_tests() { env/bin/python -m pytest -q source/tests/packaging/test_{binary,tier_choice}.py; }
+binary_tests() { env/bin/python -m pytest -q source/tests/packaging/test_{binary,portable_binary,tier_choice}.py; }
 
 wheel() {
   need_wheel
@@ -152,8 +152,19 @@ newest_torch() { tests_beside torch; }
 unsupported_torch() {
   wheel_beside "torch==2.1.2" "numpy<2"
   expect_build none
-  env/bin/python -W always -m ex_kernels verify 2>&1 | tee verify.log
-  [ "$(grep -c 'RuntimeWarning: ex_kernels.*torch is 2\.1\.2' verify.log)" = 1 ]
+  env/bin/python -m ex_kernels info | tee info.log
+  grep '^kernels .*torch is 2\.1\.2' info.log
+  grep '^portable .*with CUDA' info.log
+}
+
+# The BI-V100's torch and width of warps.
+emulated_old_torch() {
+  new_environment "${PYTHON:-python}"
+  env/bin/pip install --quiet "torch==2.1.2" "numpy<2" pytest hypothesis ninja
+  cd source/tests
+  PYTHONPATH=$work/source "$work/env/bin/python" emulator/run.py --lanes 64 -q commands/test_command_line.py \
+    emulator/test_{emulated_cases,ixformer_calls}.py ops/portable
+  cd "$work"
 }
 
 [ $# -gt 0 ] || set -- "${ROUTES[@]}"
