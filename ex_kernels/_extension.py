@@ -124,6 +124,8 @@ def _portable_problem(index: int, gpu: str) -> str:
     library, problem = _open_portable()
     if library is None:
         return problem
+    if _EMULATOR:
+        return "EX_KERNELS_EMULATOR replaces the portable tier by one that cannot read a GPU's memory"
     may_pass = ctypes.c_bool(False)
     with torch.cuda.device(index):
         error = library.ex_device_problem(index, ctypes.byref(may_pass)).decode()
@@ -151,7 +153,7 @@ def _gpu_tier(index: int) -> Tier:
     if asked == "torch":
         return Tier("torch", "EX_KERNELS_TIER asks for it")
     if portable_problem := _portable_problem(index, gpu):
-        if portable_library():
+        if portable_library() and not _EMULATOR:
             portable_problem += f"; {rebuild}"
         return Tier("torch", problem if problem and not asked else portable_problem)
     if asked:

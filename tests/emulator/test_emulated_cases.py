@@ -33,7 +33,10 @@ def entries(monkeypatch):
 def test_kernels_agree_with_torch(case, dtype, entries, monkeypatch):
     if case.op not in supported_ops():
         pytest.skip("the tier leaves this op to torch")
-    results = case.run(case.build(Maker("cpu", dtype), size=3))
+    arguments = case.build(Maker("cpu", dtype), size=3)
+    if case.op == "hgemm":  # a row-major b goes to BLAS
+        arguments["b"] = arguments["b"].T.contiguous().T
+    results = case.run(arguments)
     assert entries
     monkeypatch.setattr(_registry, "run_portable", lambda *arguments: NotImplemented)
     expected = case.run(case.build(Maker("cpu", dtype), size=3))

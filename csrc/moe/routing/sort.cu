@@ -123,7 +123,7 @@ EX_DEVICE void describe_experts(const SortParams& p, const int* sizes, const int
 }
 
 // Only the first `warps` warps place slots, because each needs a counter for every expert.
-__global__ void __launch_bounds__(kSortThreads) place_slots_kernel(const SortParams p, const int warps) {
+__global__ void __launch_bounds__(kSortThreads, EX_TIER == 60) place_slots_kernel(const SortParams p, const int warps) {
   EX_DYNAMIC_SHARED(int, counts);
   int* const sizes = counts + warps * p.experts;
   int* const earlier = sizes + p.experts;  // slots of earlier blocks; the starts take its place
