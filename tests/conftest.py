@@ -8,6 +8,7 @@ make          seeded inputs on `device`
 The folders of tests have no __init__.py, so each file needs a name of its own.
 """
 
+import functools
 import importlib.util
 import os
 import sys
@@ -16,11 +17,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ex_kernels._checks import Call
 from support import FLOATS, Maker, matrix_dtypes, poison_free_memory, tier
 
 MARKERS = {
     "slow": "runs torch.compile, a subprocess or a long loop",
     "huge": "needs gigabytes of GPU memory",
+    "emulated": "uses `cuda`, but is small enough for the emulator and needs no real GPU",
     "sanitize": "the short subset that reaches every kernel, for compute-sanitizer",
 }
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -43,11 +46,20 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # the tensors are small, and test processes run side by side
 
 
+@functools.cache
+def _start_blas(device):
+    """cuBLAS cannot start under capture, and its workspace would count as an op's scratch."""
+    torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)
+
+
 def _prepared(name):
     if name == "cpu":
         return torch.device("cpu")
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    if tier(gpu) == "portable":
+        _start_blas(gpu)
     poison_free_memory()
-    return torch.device("cuda", torch.cuda.current_device())
+    return gpu
 
 
 @pytest.fixture(params=["cpu", GPU])
@@ -55,8 +67,12 @@ def device(request):
     return _prepared(request.param)
 
 
-@pytest.fixture(params=[GPU])
-def cuda(request):
+@pytest.fixture(params=["cpu" if tier("cpu") == "portable" else GPU])
+def cuda(request, monkeypatch):
+    if request.param == "cpu":  # the emulator, whose kernels must then meet bad values as a GPU's do
+        if not request.node.get_closest_marker("emulated"):
+            pytest.skip("needs a real GPU")
+        monkeypatch.setattr(Call, "checks_values", lambda call, tensor: os.environ.get("EX_KERNELS_CHECK") == "1")
     return _prepared(request.param)
 
 

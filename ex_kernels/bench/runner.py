@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ex_kernels import _info
-from ex_kernels.bench.case import Case, Plan, Unsuitable
+from ex_kernels.bench.case import Calls, Case, Plan, Unsuitable
 from ex_kernels.bench.inputs import Source
 from ex_kernels.bench.report import OURS, Report, Row, progress_line
 from ex_kernels.bench.timing import Lap, Stopwatch, as_tensors
@@ -37,13 +38,25 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
 
 
+def _prepare(stopwatch: Stopwatch, calls: Calls, eager: bool) -> tuple[Lap, tuple[Tensor, ...]]:
+    """Outside a graph, if the portable tier refuses to capture the calls or would capture a slower kernel."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".* in a CUDA graph the portable tier")
+            return stopwatch.prepare(calls, eager)
+    except (RuntimeError, RuntimeWarning) as error:
+        if "in a CUDA graph" not in str(error):
+            raise
+    return stopwatch.prepare(calls, eager=True)
+
+
 def _checked_laps(case: Case, stopwatch: Stopwatch) -> tuple[dict[str, Lap], list[str]]:
     """The laps of the entrants that are right, and what is wrong with the others."""
     answers = as_tensors(case.answer()) if case.answer else None
     laps, failures = {}, []
     for name, calls in {**case.peers, OURS: case.ours}.items():
         try:
-            lap, outputs = stopwatch.prepare(calls, case.eager)
+            lap, outputs = _prepare(stopwatch, calls, case.eager)
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:  # peers raise errors of their own kinds, and one must not hide the other rows
@@ -66,7 +79,7 @@ class Runner:
         self._stopwatch = Stopwatch(self._source)
         self._ceilings = self._stopwatch.ceilings()
         described = (line.partition(" ") for line in _info.describe(device).splitlines())
-        setup = {label: text.strip() for label, _, text in described} | dict(settings)
+        setup = {label: text.strip() for label, _, text in described if label != "serves"} | dict(settings)
         self.report = Report(torch.cuda.get_device_name(device), setup, *self._ceilings)
 
     def run(self, groups: Mapping[str, Sequence[Plan]]) -> Iterator[str]:

@@ -53,6 +53,7 @@ def test_bad_value_raises_where_checked(device, bad, monkeypatch):
 
 @pytest.mark.sanitize
 @each_bad_value
+@pytest.mark.emulated
 def test_unchecked_bad_value_stays_within_bounds(cuda, bad, monkeypatch):
     monkeypatch.delenv("EX_KERNELS_CHECK", raising=False)
     arguments = bad.build(Maker(cuda))
@@ -102,7 +103,7 @@ def test_overlap_is_judged_exactly(device, row_stride, column_stride):
 def test_dtypes_of_the_tier(device, case):
     for dtype in FLOATS:
         arguments = case.build(Maker(device, dtype))
-        if dtype in case.dtypes(device):
+        if dtype in case.dtypes(device) or tier(device) == "portable":
             assert all(result.device == device for result in case.run(arguments))
         else:
             with pytest.raises(RuntimeError, match=f"^{case.name}: .* on the {tier(device)} tier; use fp16"):

@@ -16,6 +16,7 @@ def tier(device):
 
 
 def matrix_dtypes(device):
+    """Those that the tier's own code takes. The portable tier hands float32 to the torch tier's."""
     return {"torch": FLOATS, "sm70": FLOATS[:1], "sm75": FLOATS[:1]}.get(tier(device), FLOATS[:2])
 
 
