@@ -8,7 +8,8 @@ namespace {
 constexpr int kMaxRowThreads = 512;
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxRowThreads, EX_TIER == 60 ? 1 : 2) residual_norm_kernel(const EX_GRID_CONSTANT ResidualNorm p) {
+__global__ void __launch_bounds__(kMaxRowThreads, EX_TIER == 60 ? 1 : 2)
+    residual_norm_kernel(const EX_GRID_CONSTANT ResidualNorm p) {
   ptx::begin_kernel();
   normalize_rows<T>(p, blockIdx.x, 1, blockDim.x / kWarpSize, /*publishes=*/true, [] {}, [](int, int, auto) {});
 }
