@@ -73,14 +73,16 @@ void expert_layer(const Launch& call, TensorView out, TensorView hidden, TensorV
   const int tokens = ids.size(0), topk = ids.size(1), experts = w13_codes.size(0), width = out.size(1);
   const IndexView slot_ids{ids.data(), 1, ids.dtype() == DType::kInt64};
   const Router router{logits.floats(), logits.stride(0), renormalize};
-  Tile* const tiles = tiles_for(call, tokens * topk, experts);
+  Tile* const tiles = tokens > 1 ? tiles_for(call, tokens * topk, experts) : nullptr;
   void* const weighted = call.scratch(int64_t{tokens} * topk * width * out.element_bytes());
-  tile_slots({tokens, topk, experts, router, slot_ids, weights.data<float>()}, tiles, call.stream);
+  const Slots slots = route_if_large({tokens, topk, experts, router, slot_ids, weights.data<float>()}, call.stream);
+  if (tiles) tile_slots(slots, tiles, call.stream);
 
   Product up =
       product_of(weights_of(w13_bfloat16, w13_format, w13_codes, w13_scales, w13_zeros, w13_global), hidden, w13_bias);
   write_to(up, inner);
   up.experts = experts, up.tiles = tiles, up.topk = topk;
+  if (!tiles) up.lone_token = slots;
   up.gating = {static_cast<Gating::Kind>(kind), alpha, limit, up_offset};
   up.interleaved = interleaved;
   multiply(up, call.stream);
@@ -89,6 +91,7 @@ void expert_layer(const Launch& call, TensorView out, TensorView hidden, TensorV
       product_of(weights_of(w2_bfloat16, w2_format, w2_codes, w2_scales, w2_zeros, w2_global), inner, w2_bias);
   down.out = {weighted, 1, dtype}, down.out_stride = width, down.rows = up.rows;
   down.experts = experts, down.tiles = tiles;
+  down.lone_token = up.lone_token, down.lone_token.router = {};
   down.row_weights = {weights.data(), 1, weights.dtype()};
   multiply(down, call.stream);
 

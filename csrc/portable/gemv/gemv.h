@@ -39,11 +39,23 @@ inline int64_t most_tiles(int64_t rows, int64_t experts) {
   return (rows + std::min(rows, experts) * (kTileRows - 1)) / kTileRows;
 }
 
+// The most experts that a block here ranks by itself. More need a launch of topk_softmax.
+constexpr int kExpertsPerLane = 8, kMaxRankedExperts = 32 * kExpertsPerLane;
+
+// The tokens' choices of experts. With a router, the ids and weights are written first.
+struct Slots {
+  int tokens, topk, experts;
+  Router router;
+  IndexView ids;   // contiguous; one outside [0, experts) is skipped
+  float* weights;  // contiguous
+};
+
 // For each row r of a tile, out[targets[r]] = row_weights[r] * gating(weights[expert] @ x[r / topk] + bias[expert]).
 struct Product {
   Weights weights;
   int experts = 1, rows = 0, topk = 1;
-  const Tile* tiles = nullptr;  // most_tiles of them; without them expert 0 takes every row
+  const Tile* tiles = nullptr;  // most_tiles of them
+  Slots lone_token = {};        // else each of its slots is a tile; without either, expert 0 takes every row
 
   FloatView x;  // its rows have weights.k neighbouring values, and begin on 16-byte boundaries
   int64_t x_stride = 0;
@@ -63,13 +75,8 @@ struct Product {
 
 void multiply(const Product& product, const Stream& stream);
 
-// A token's slots, by expert. With a router, the ids and weights are written first.
-struct Slots {
-  int tokens, topk, experts;
-  Router router;
-  IndexView ids;   // contiguous; one outside [0, experts) is skipped
-  float* weights;  // contiguous
-};
+// Routes by a launch of its own what is too much for one block, and then returns the slots without their router.
+Slots route_if_large(Slots slots, const Stream& stream);
 
 // Each fills most_tiles tiles. In the second, expert e has the next counts[e] rows.
 void tile_slots(const Slots& slots, Tile* tiles, const Stream& stream);

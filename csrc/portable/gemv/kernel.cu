@@ -8,6 +8,7 @@
 
 #include "activation/gating.cuh"
 #include "core/any_floats.cuh"
+#include "portable/gemv/choices.cuh"
 #include "portable/gemv/runs.cuh"
 #include "portable/store.cuh"
 #include "runtime/launch.cuh"
@@ -73,9 +74,9 @@ EX_DEVICE float dot(const float (&codes)[8], float4 low, float4 high) {
 }
 
 // Adds the products of a lane's runs with the first `count` rows, whose chunks begin `row_chunks` apart in `inputs`.
-template <typename Run>
+template <typename Run, int kRows>
 EX_DEVICE void multiply_runs(const Weights& weights, const Run (&runs)[kLaneRows], const StagedChunk* inputs,
-                             int row_chunks, int own_run, int count, float (&sums)[kTileRows][kLaneRows]) {
+                             int row_chunks, int own_run, int count, float (&sums)[kRows][kLaneRows]) {
   constexpr int kAtOnce = Run::kChunks == 1 ? 2 : kLaneRows;  // 16-bit weights trade reads for registers
 #pragma unroll
   for (int turn = 0; turn < Run::kChunks * kLaneRows; turn += kAtOnce) {
@@ -87,7 +88,7 @@ EX_DEVICE void multiply_runs(const Weights& weights, const Run (&runs)[kLaneRows
       scales[i] = runs[first + i].scale(weights, chunk);
     }
 #pragma unroll
-    for (int row = 0; row < kTileRows; ++row) {
+    for (int row = 0; row < kRows; ++row) {
       if (row > 0 && row >= count) break;
       const StagedChunk& x = inputs[row * row_chunks + chunk];
       const float4 low = x[0][own_run], high = x[1][own_run];
@@ -111,14 +112,29 @@ EX_DEVICE float total(const Product& p, const WarpSums& sums, int expert, int fi
   return p.bias ? sum + load_float(p.bias, expert * p.bias_stride, n) : sum;
 }
 
+// The expert of a lone token's slot, or -1. To route in every block is quicker than to wait for a launch that does.
+EX_DEVICE int expert_of_slot(const Slots& p, int slot) {
+  if (!p.router.logits) return p.ids.in_range(slot, p.experts);
+  __shared__ int chosen;
+  if (threadIdx.x < warpSize) {  // the hardware's, so that all its lanes take part in the shuffles
+    Choices choices = choose_experts<kExpertsPerLane>(p.router, 0, p.experts, slot + 1);
+    if (threadIdx.x == slot % kWarpSize) chosen = slot < kWarpSize ? choices.ids[0] : choices.ids[1];
+    if (blockIdx.x == p.topk - 1) publish_choices(p, 0, choices, threadIdx.x < kWarpSize);
+  }
+  __syncthreads();
+  return chosen;
+}
+
 // As many as leave a thread the registers that it needs. A block has 8 KB of weights in flight.
-template <typename Run>
-constexpr int kBlocksPerSm = Run::kChunks == 1                    ? 6
+template <typename Run, int kRows>
+constexpr int kBlocksPerSm = Run::kChunks == 1                    ? (kRows == 1 ? 8 : 6)
+                             : kRows == 1                         ? 5
                              : std::is_same_v<Run, IntegerRun<4>> ? 3
                                                                   : 4;
 
-template <typename Run>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run>)
+// Tiles have up to kRows rows.
+template <typename Run, int kRows>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run, kRows>)
     kernel(const Product p, const int tile_count, const int64_t column_stride) {
   __shared__ Stage stage;
   __shared__ WarpSums warp_sums;
@@ -126,10 +142,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run>)
   ptx::begin_kernel();
   // Tiles of one expert are neighbours, so the later ones find its weights in L2.
   const int tile = blockIdx.x % tile_count, first_column = blockIdx.x / tile_count * block_columns(p);
-  const int expert = p.tiles ? p.tiles[tile].expert : 0;
-  const int count = p.tiles ? p.tiles[tile].count : min(kTileRows, p.rows - tile * kTileRows);
-  const int own = threadIdx.x % kTileRows, own_row = p.tiles ? p.tiles[tile].rows[own] : tile * kTileRows + own;
-  if (count == 0) return;
+  const int own = threadIdx.x % kRows;
+  int expert = 0, count = min(kRows, p.rows - tile * kRows), own_row = tile * kRows + own;
+  if constexpr (kRows == 1) {
+    count = 1;
+    if (p.lone_token.ids) expert = expert_of_slot(p.lone_token, tile);
+  } else if (p.tiles) {
+    expert = p.tiles[tile].expert, count = p.tiles[tile].count, own_row = p.tiles[tile].rows[own];
+  }
+  if (count == 0 || expert < 0) return;
 
   const int warp = threadIdx.x / kWarpSize, first_row = lane_index() / kRowLanes * kLaneRows;
   const int own_run = warp * kRowLanes + lane_index() % kRowLanes, runs = p.weights.k / Run::kSize;
@@ -145,12 +166,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run>)
     }
   };
   fetch(own_run);
-  if (threadIdx.x < kTileRows) rows[own] = own_row, input_rows[own] = own_row / p.topk;
+  if (threadIdx.x < kRows) rows[own] = own_row, input_rows[own] = own_row / p.topk;
 
   constexpr int kStagedSteps = kStagedChunks / Run::kChunks, kMostShift = kStagedSteps == 16 ? 4 : kStagedSteps / 4 + 1;
   static_assert(1 << kMostShift == kStagedSteps && kStagedSteps >= kTileRows, "every row has room for a step");
   const int shift = kMostShift - min(count - 1, 2);
-  float sums[kTileRows][kLaneRows] = {};
+  float sums[kRows][kLaneRows] = {};
 #pragma unroll 1
   for (int step = 0; step * kStepRuns < runs; ++step) {
     const int staged_step = step & ((1 << shift) - 1), run = step * kStepRuns + own_run;
@@ -165,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run>)
   }
 
 #pragma unroll
-  for (int row = 0; row < kTileRows; ++row) {
+  for (int row = 0; row < kRows; ++row) {
     if (row >= count) break;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
@@ -190,12 +211,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run>)
 }  // namespace gemv
 
 void multiply(const Product& p, const Stream& stream) {
-  const int64_t tiles = most_tiles(p.rows, p.experts), blocks = tiles * ceil_div(p.columns(), gemv::block_columns(p));
+  const bool single_rows = !p.tiles && (p.lone_token.ids || p.rows == 1);
+  const int64_t tiles = single_rows ? p.rows : most_tiles(p.rows, p.experts);
+  const int64_t blocks = tiles * ceil_div(p.columns(), gemv::block_columns(p));
   if (blocks > INT_MAX) throw std::runtime_error("the product is too large for the portable tier's few-token kernel");
   const int64_t column_stride = p.weights.row_stride * (p.interleaved ? 2 : 1);
   dispatch_run(p.weights, [&](auto run) {
-    launch(gemv::kernel<decltype(run)>, {dim3(blocks), dim3(gemv::kThreads)}, stream, p, static_cast<int>(tiles),
-           column_stride);
+    using Run = decltype(run);
+    launch(single_rows ? gemv::kernel<Run, 1> : gemv::kernel<Run, kTileRows>, {dim3(blocks), dim3(gemv::kThreads)},
+           stream, p, static_cast<int>(tiles), column_stride);
   });
 }
 

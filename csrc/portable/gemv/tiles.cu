@@ -1,13 +1,11 @@
 // Lists the tiles of a grouped product on the device, so that a CUDA graph follows new routing and counts.
-#include "moe/routing/topk.cuh"
-#include "portable/gemv/gemv.h"
+#include "portable/gemv/choices.cuh"
 #include "runtime/launch.cuh"
 
 namespace ex::portable {
 namespace tiling {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kExpertsPerLane = 8;
 
 // Gives `rows` rows of an expert the tiles from `first` on. Their row numbers are left to the caller.
 EX_DEVICE void open_tiles(Tile* tiles, int first, int expert, int rows, int start, int stride) {
@@ -32,14 +30,7 @@ __global__ void __launch_bounds__(kThreads) slots_kernel(const Slots p, Tile* ti
     // Spare warps repeat the last token, so that every lane of the hardware's warp takes part in the shuffles.
     const int warp = threadIdx.x / kWarpSize, token = min(warp, p.tokens - 1);
     Choices choices = choose_experts<kExpertsPerLane>(p.router, token, p.experts, p.topk);
-    weigh_choices(p.router, token, p.experts, p.topk, choices);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int rank = lane_index() + kWarpSize * half;
-      if (warp != token || rank >= p.topk) continue;
-      p.weights[token * p.topk + rank] = choices.weights[half];
-      p.ids.set(token * p.topk + rank, choices.ids[half]);
-    }
+    publish_choices(p, token, choices, warp == token);
   }
   __syncthreads();
   const int slots = p.tokens * p.topk;
@@ -87,13 +78,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace tiling
 
-void tile_slots(const Slots& slots, Tile* tiles, const Stream& stream) {
-  if (slots.tokens == 0) return;
-  Slots p = slots;
-  if (p.router.logits && (p.tokens > tiling::kWarps || p.experts > tiling::kExpertsPerLane * kWarpSize)) {
+Slots route_if_large(Slots p, const Stream& stream) {
+  if (p.router.logits && (p.tokens > tiling::kWarps || p.experts > kMaxRankedExperts)) {
     topk_softmax({p.router, p.tokens, p.experts, p.topk, p.weights, p.ids}, stream);
     p.router = {};
   }
+  return p;
+}
+
+void tile_slots(const Slots& p, Tile* tiles, const Stream& stream) {
   const int tile_count = most_tiles(p.tokens * p.topk, p.experts);
   launch(tiling::slots_kernel, {dim3(1), dim3(tiling::kThreads)}, stream, p, tiles, tile_count);
 }

@@ -97,7 +97,7 @@ def test_bad_counts_and_targets_stay_in_bounds(make, rows, bad):
     assert ((out == 0) | (out == 8)).all()
 
 
-@pytest.mark.parametrize("tokens", [3, 140], ids=["gemv", "blas"])
+@pytest.mark.parametrize("tokens", [1, 3, 140], ids=["lone", "gemv", "blas"])
 @pytest.mark.parametrize(
     "gating",
     [{}, {"activation": "gelu"}, {"activation": "gelu_tanh"}, {"activation": "relu2"}, GPT_OSS],
@@ -110,7 +110,7 @@ def test_gatings_biases_and_skipped_slots(make, gating, tokens):
     biases = {"w13_bias": make.normal(experts, rows), "w2_bias": make.normal(experts, width)}
     ids = make.integers(0, experts, tokens, 3, dtype=torch.int64)
     weights = make.normal(tokens, 3, dtype=torch.float64).abs()
-    ids[0, 1], ids[1, 0], weights[0, 1] = -1, 2**32, torch.nan
+    ids[0, 1], ids[-1, 0], weights[0, 1] = -1, 2**32, torch.nan
     routed = make.normal(tokens, width), weights, ids
     answers = expert_layer(*routed, w13, w2, **biases, **gating)
     if gating is GPT_OSS:
@@ -120,7 +120,7 @@ def test_gatings_biases_and_skipped_slots(make, gating, tokens):
 
 
 @pytest.mark.parametrize("first", range(len(SCHEMES)), ids=[str(scheme) for scheme in SCHEMES])
-@pytest.mark.parametrize("tokens", [5, 100], ids=["gemv", "blas"])
+@pytest.mark.parametrize("tokens", [1, 5, 100], ids=["lone", "gemv", "blas"])
 def test_packed_experts(make, first, tokens):
     make.dtype = (torch.float16, torch.bfloat16)[first % 2]
     w13, w2 = random_experts(make, (SCHEMES[first], SCHEMES[first - 1]), 3, 96, 32)
@@ -130,9 +130,11 @@ def test_packed_experts(make, first, tokens):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "topk"), [(8, 5, 2), (9, 5, 2), (1, 256, 40), (2, 257, 3), (70, 6, 4)], ids=str
+    ("tokens", "experts", "topk"),
+    [(1, 5, 1), (1, 256, 40), (1, 257, 3), (8, 5, 2), (9, 5, 2), (2, 256, 40), (2, 257, 3), (70, 6, 4)],
+    ids=str,
 )
-def test_routing_within_the_tiling_and_before_it(make, tokens, experts, topk):
+def test_routing_within_the_product_within_the_tiling_and_before_both(make, tokens, experts, topk):
     hidden, logits = make.normal(tokens, 16), make.normal(tokens, experts, dtype=torch.float32)
     w13, w2 = make.normal(experts, 16, 16, scale=0.25), make.normal(experts, 16, 8, scale=0.3)
     out = ex_kernels.fused_moe_forward(hidden, logits, w13, w2, topk, experts, False)
