@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cases import each_case
+from ex_kernels.portable import blas
 from support import assert_agree, assert_same_bits, poison_free_memory, tier
 from support.case import map_tensors, tensors_of
 from support.graphs import capture
@@ -36,13 +37,14 @@ def test_same_inputs_same_bits(device, case):
 
 
 @each_case
-def test_graph_follows_new_inputs(cuda, case):
+def test_graph_follows_new_inputs(cuda, case, monkeypatch):
     if tier(cuda) == "torch":
         pytest.skip("the torch tier may synchronise")
     if tier(cuda) == "portable" and case.name == "flash_attn_prefill":
         pytest.skip("the portable tier reads a prefill's lengths on the host")
     arguments = case.seeded(cuda)
     graph, results = capture(lambda: case.run(arguments))
+    monkeypatch.setattr(blas, "takes_groups", lambda *_: False)  # as in the portable tier's graphs
     for seed in (1, 2):
         fresh = case.seeded(cuda, seed)
         overwrite(arguments, fresh)

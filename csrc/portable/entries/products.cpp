@@ -96,7 +96,7 @@ void expert_layer(const Launch& call, TensorView out, TensorView hidden, TensorV
   multiply(down, call.stream);
 
   Combination combination{topk};
-  combination.ids = slot_ids, combination.experts = experts;
+  if (!router.logits) combination.ids = slot_ids, combination.experts = experts;  // a router's are all in range
   combine_rows({dtype, weighted, width, out.data(), tokens, width}, combination, call.stream);
 }
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ex_kernels
 from ex_kernels import Int4Weight
-from support import Maker, assert_rows_close, assert_same_bits, matrix_dtypes
+from support import Maker, assert_rows_close, assert_same_bits, matrix_dtypes, tier
 from support.int4 import as_arguments, random_experts
 from support.moe_reference import expert_layer, route
 
@@ -28,8 +28,9 @@ def assert_layer(make, tokens, topk, experts, width, inner, groups=(32, 32), zer
     renormalize = experts % 2 == 0
     weights, ids = route(logits, topk, renormalize)
     answers = expert_layer(hidden, weights, ids, w13.dequantize(), w2.dequantize())
-    assert_rows_close(ex_kernels.moe_forward(hidden, logits, w13, w2, topk, renormalize), *answers)
-    assert_rows_close(ex.fused_experts_int4(hidden, weights.float(), ids, **as_arguments(w13, w2)), *answers)
+    floor = 2 if tier(make.device) == "portable" else 1  # its GEMV skips the rounding that `dequantize` does
+    assert_rows_close(ex_kernels.moe_forward(hidden, logits, w13, w2, topk, renormalize), *answers, floor)
+    assert_rows_close(ex.fused_experts_int4(hidden, weights.float(), ids, **as_arguments(w13, w2)), *answers, floor)
 
 
 def routed(make, tokens, topk, experts):
