@@ -1,4 +1,4 @@
-"""The fused expert layer: three or four launches for a few tokens, and a loop over the experts with torch's BLAS for more."""
+"""The fused expert layer: three or four launches for a few tokens, and torch's BLAS, expert by expert, for more."""
 
 from __future__ import annotations
 

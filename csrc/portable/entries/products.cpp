@@ -73,7 +73,8 @@ void expert_layer(const Launch& call, TensorView out, TensorView hidden, TensorV
   const int tokens = ids.size(0), topk = ids.size(1), experts = w13_codes.size(0), width = out.size(1);
   const IndexView slot_ids{ids.data(), 1, ids.dtype() == DType::kInt64};
   const Router router{logits.floats(), logits.stride(0), renormalize};
-  Tile* const tiles = tokens > 1 ? tiles_for(call, tokens * topk, experts) : nullptr;
+  const bool routes_itself = tokens == 1 && w13_codes.size(1) > 0;  // an empty product has no block to do it
+  Tile* const tiles = routes_itself ? nullptr : tiles_for(call, tokens * topk, experts);
   void* const weighted = call.scratch(int64_t{tokens} * topk * width * out.element_bytes());
   const Slots slots = route_if_large({tokens, topk, experts, router, slot_ids, weights.data<float>()}, call.stream);
   if (tiles) tile_slots(slots, tiles, call.stream);
