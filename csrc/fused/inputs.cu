@@ -7,8 +7,9 @@ namespace {
 
 constexpr int kMaxRowThreads = 512;
 
+// Two blocks an SM, except where a thread would then spill.
 template <typename T>
-__global__ void __launch_bounds__(kMaxRowThreads, EX_TIER == 60 ? 1 : 2)
+__global__ void __launch_bounds__(kMaxRowThreads, EX_TIER == 60 || sizeof(T) == 4 ? 1 : 2)
     residual_norm_kernel(const EX_GRID_CONSTANT ResidualNorm p) {
   ptx::begin_kernel();
   normalize_rows<T>(p, blockIdx.x, 1, blockDim.x / kWarpSize, /*publishes=*/true, [] {}, [](int, int, auto) {});
