@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ex_kernels
 from ex_kernels import Int4Weight
+from ex_kernels.portable.blas import FEW_ROWS
 from support import Maker, assert_rows_close, assert_same_bits, matrix_dtypes, tier
 from support.int4 import as_arguments, random_experts
 from support.moe_reference import expert_layer, route
@@ -27,10 +28,11 @@ def assert_layer(make, tokens, topk, experts, width, inner, groups=(32, 32), zer
     logits = make.normal(tokens, experts, dtype=torch.float32) + skew * make.normal(experts, dtype=torch.float32)
     renormalize = experts % 2 == 0
     weights, ids = route(logits, topk, renormalize)
-    answers = expert_layer(hidden, weights, ids, w13.dequantize(), w2.dequantize())
-    floor = 2 if tier(make.device) == "portable" else 1  # its GEMV skips the rounding that `dequantize` does
-    assert_rows_close(ex_kernels.moe_forward(hidden, logits, w13, w2, topk, renormalize), *answers, floor)
-    assert_rows_close(ex.fused_experts_int4(hidden, weights.float(), ids, **as_arguments(w13, w2)), *answers, floor)
+    unrounded = tier(make.device) == "portable" and tokens * topk <= FEW_ROWS * experts  # see docs/formats.md
+    values = [weight.to(torch.float32 if unrounded else make.dtype).dequantize() for weight in (w13, w2)]
+    answers = expert_layer(hidden, weights, ids, *values)
+    assert_rows_close(ex_kernels.moe_forward(hidden, logits, w13, w2, topk, renormalize), *answers)
+    assert_rows_close(ex.fused_experts_int4(hidden, weights.float(), ids, **as_arguments(w13, w2)), *answers)
 
 
 def routed(make, tokens, topk, experts):
