@@ -134,7 +134,7 @@ constexpr int kBlocksPerSm = Run::kChunks == 1                    ? (kRows == 1 
 
 // Tiles have up to kRows rows.
 template <typename Run, int kRows>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm<Run, kRows>)
+__global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Run, kRows>))  // a macro in HIP
     kernel(const Product p, const int tile_count, const int64_t column_stride) {
   __shared__ Stage stage;
   __shared__ WarpSums warp_sums;
