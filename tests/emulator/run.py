@@ -15,7 +15,7 @@ def selection():
     lines = (HERE / "selection.txt").read_text().splitlines()
     names = [line for line in lines if line and not line.startswith("#")]
     paths = [f"--deselect=tests/{name[1:]}" if name[0] == "-" else str(HERE.parent / name) for name in names]
-    return ["-m", "not slow", *paths]
+    return ["-m", "not slow", "-k", "not cuda", *paths]
 
 
 def main():
