@@ -81,13 +81,21 @@ EX_DEVICE float warp_sum(float x) {
   return x;
 }
 
+template <typename T>
+EX_DEVICE T warp_max_by_shuffles(T x) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    const T other = shuffle_xor(x, distance);
+    x = other > x ? other : x;
+  }
+  return x;
+}
+
 EX_DEVICE uint32_t warp_max(uint32_t x) {
 #if !defined(EX_PORTABLE) && __CUDA_ARCH__ >= 800
   return __reduce_max_sync(kAllLanes, x);
 #else
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) x = max(x, shuffle_xor(x, distance));
-  return x;
+  return warp_max_by_shuffles(x);
 #endif
 }
 
