@@ -46,6 +46,7 @@ class Attention(NamedTuple):
 
 
 AttentionPeers = Callable[[Sequence[Attention]], Peers]
+DenseDecode = Callable[[Tensor, Tensor, Tensor], Tensor]  # of a query [B, Hq, D], and dense keys and values
 
 
 def _ours(batch: Attention) -> Tensor:
@@ -61,10 +62,10 @@ def _ours(batch: Attention) -> Tensor:
     return out
 
 
-def _scattered_tables(source: Source, blocks: Sequence[int], max_length: int) -> Tensor:
+def scattered_tables(source: Source, blocks: Sequence[int], max_length: int, block_size: int = BLOCK_SIZE) -> Tensor:
     shuffled = torch.randperm(sum(blocks), dtype=torch.int32, device=source.device)
     tables = pad_sequence(list(shuffled.split(list(blocks))), batch_first=True)
-    return functional.pad(tables, (0, -(-max_length // BLOCK_SIZE) - max(blocks)))
+    return functional.pad(tables, (0, -(-max_length // block_size) - max(blocks)))
 
 
 def attention_case(
@@ -93,7 +94,7 @@ def attention_case(
     key_shape = (sum(blocks), heads.kv, BLOCK_SIZE, heads.size) if paged else (sum(lengths), heads.kv, heads.size)
     query_shape = (rows, heads.query, heads.size)
     out = source.normal(dtype, *query_shape)
-    tables = _scattered_tables(source, blocks, max_length) if paged else None
+    tables = scattered_tables(source, blocks, max_length) if paged else None
     indices = [source.ints(values) for values in (lengths, accumulate([0, *counts]), accumulate([0, *lengths]))]
     sets = []
     for _ in range(cold_sets(size)):
@@ -111,29 +112,36 @@ def on_backend(backend: SDPBackend, call: Callable[[Attention], Tensor], batch: 
         return call(batch)
 
 
-def decode_peers(sets: Sequence[Attention]) -> Peers:
-    """For sequences of one length. PyTorch has no paged attention, so it gets a dense copy of each cache for free."""
+def dense_copy(cache: Tensor, tables: Tensor | None, length: int) -> Tensor:
+    """`[B, Hkv, length, D]`. PyTorch has no paged attention, so it gets this for free."""
+    return cache[tables].transpose(1, 2).flatten(2, 3)[:, :, :length]
 
-    def dense(batch: Attention) -> Attention:
-        paged = (cache[batch.tables] for cache in (batch.key, batch.value))
-        key, value = (blocks.transpose(1, 2).flatten(2, 3)[:, :, : batch.max_length] for blocks in paged)
-        return batch._replace(key=key, value=value)
 
-    def folded(batch: Attention) -> Tensor:
+def decode_forms(like: Tensor) -> dict[str, DenseDecode]:
+    """The ways to decode with SDPA on this tensor's device. Which is fastest depends on the shape."""
+
+    def folded(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """A KV head's query heads become its queries, so that every backend reads the cache once."""
-        query = batch.query.unflatten(1, (batch.key.shape[1], -1))
-        return functional.scaled_dot_product_attention(query, batch.key, batch.value)
+        return functional.scaled_dot_product_attention(query.unflatten(1, (key.shape[1], -1)), key, value)
 
-    def grouped(batch: Attention) -> Tensor:
-        query = batch.query.unsqueeze(2)
-        return functional.scaled_dot_product_attention(query, batch.key, batch.value, enable_gqa=True)
+    def grouped(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(query.unsqueeze(2), key, value, enable_gqa=True)
 
-    dense_sets = [dense(batch) for batch in sets]
-    peers = {"torch SDPA/folded": over(dense_sets, folded)}
-    if capability(sets[0].query) >= (8, 0):
-        peers["torch SDPA/grouped"] = over(dense_sets, grouped)
-        peers["torch SDPA/flash"] = over(dense_sets, partial(on_backend, SDPBackend.FLASH_ATTENTION, grouped))
-    return peers
+    def flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return grouped(query, key, value)
+
+    return {"folded": folded, "grouped": grouped, "flash": flash} if capability(like) >= (8, 0) else {"folded": folded}
+
+
+def decode_peers(sets: Sequence[Attention]) -> Peers:
+    """For sequences of one length."""
+    dense_sets = [
+        (batch.query, *(dense_copy(cache, batch.tables, batch.max_length) for cache in (batch.key, batch.value)))
+        for batch in sets
+    ]
+    forms = decode_forms(sets[0].query)
+    return {f"torch SDPA/{name}": [partial(form, *dense) for dense in dense_sets] for name, form in forms.items()}
 
 
 def sdpa_prefill(batch: Attention) -> Tensor:

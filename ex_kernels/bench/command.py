@@ -11,7 +11,7 @@ import torch
 from ex_kernels import _info
 from ex_kernels._checks import dtype_name
 from ex_kernels._extension import device_tier
-from ex_kernels.bench import attention, dense, latent, linear_attention, moe, torch_moe
+from ex_kernels.bench import attention, dense, latent, linear_attention, moe, step, torch_moe
 from ex_kernels.bench.case import Plan
 from ex_kernels.bench.options import shape_flags, shape_problem
 from ex_kernels.bench.report import markdown
@@ -20,6 +20,7 @@ from ex_kernels.quant import FORMATS
 
 OTHER_FORMATS = sorted(set(FORMATS) - {"int4"})  # which has a group of its own
 DECODE_BATCHES = (1, 8, 64)
+STEP_BATCHES = (1, 8)
 PREFILL_BATCHES = (1, 8)  # which share `--context` tokens
 
 
@@ -71,6 +72,7 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
     shared_rows = partial(latent.latent_case, heads=heads.query, dtype=dtype, peers=latent.torch_peers)
     norm = partial(dense.norm_case, width=layer.hidden, dtype=dtype, peers=dense.norm_peers)
     tokens, context = options.tokens, options.context
+    decoder = step.Decoder(layer, heads, context, dtype)
     prompts = [(batch, context // batch) for batch in PREFILL_BATCHES if batch <= context]
     steps = [(batch, 1) for batch in DECODE_BATCHES]
     groups = {
@@ -90,6 +92,14 @@ def plans(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, list[Pla
         "prefill": [Plan(f"B={b} L={q}", partial(prefill, lengths=[q] * b, queries=q)) for b, q in prompts],
         "delta": [Plan(f"B={b} L={n}", partial(delta, batch=b, length=n)) for b, n in dict.fromkeys(steps + prompts)],
         "latent": [Plan(f"B={b} L={context}", partial(shared_rows, lengths=[context] * b)) for b in DECODE_BATCHES],
+        "step": [
+            Plan(
+                f"{f or '16-bit'} B={b} L={context} layers={decoder.depth}",
+                partial(step.step_case, decoder=decoder, format=f, batch=b),
+            )
+            for f in (None, "int4")
+            for b in STEP_BATCHES
+        ],
         "norm": [Plan(f"{t}x{layer.hidden}", partial(norm, rows=t)) for t in tokens],
     }
     return {group: groups[group] for group in options.only}

@@ -22,6 +22,7 @@ GROUPS = (
     "prefill",
     "latent",
     "delta",
+    "step",
     "norm",
 )
 MAX_COUNT = 2**20

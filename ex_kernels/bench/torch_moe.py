@@ -32,6 +32,9 @@ class Token(NamedTuple):
     weights: Tensor
 
 
+Experts = Callable[[Batch], Tensor]
+
+
 def route(logits: Tensor, topk: int) -> tuple[Tensor, Tensor]:
     best, ids = logits.topk(topk)
     return best.softmax(-1), ids
@@ -72,16 +75,23 @@ def _grouped(batch: Batch) -> Tensor:
     return _layer(batch, experts)
 
 
-def grouped_peer(batches: Sequence[Batch]) -> Peers:
+def _grouped_form(w2: Tensor) -> dict[str, Experts]:
     """PyTorch's grouped GEMM, where it is one kernel; elsewhere it is a loop that waits for the GPU."""
-    w2 = batches[0].w2
     experts, hidden, intermediate = w2.shape
     suits = w2.dtype == torch.bfloat16 and experts < 1024 and hidden % 8 == intermediate % 8 == 0
-    return {"grouped_mm": over(batches, _grouped)} if suits and capability(w2)[0] in (9, 10) else {}
+    return {"grouped_mm": _grouped} if suits and capability(w2)[0] in (9, 10) else {}
+
+
+def layer_forms(w2: Tensor) -> dict[str, Experts]:
+    return {"torch loop": expert_loop, **_grouped_form(w2)}
+
+
+def grouped_peer(batches: Sequence[Batch]) -> Peers:
+    return {name: over(batches, form) for name, form in _grouped_form(batches[0].w2).items()}
 
 
 def layer_peers(batches: Sequence[Batch]) -> Peers:
-    return {"torch loop": over(batches, expert_loop), **grouped_peer(batches)}
+    return {name: over(batches, form) for name, form in layer_forms(batches[0].w2).items()}
 
 
 def route_peers(sets: Sequence[Tensor], topk: int) -> Peers:

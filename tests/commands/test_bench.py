@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ex_kernels
 from ex_kernels.__main__ import main
-from ex_kernels.bench import attention, command, inputs, moe, report, runner, timing, torch_moe
+from ex_kernels.bench import attention, command, inputs, moe, report, runner, step, timing, torch_moe
 from ex_kernels.bench.options import GROUPS
 from ex_kernels.bench.report import OURS, Report, Row
 from ex_kernels.portable import blas
@@ -177,6 +178,63 @@ def test_attention_counts_the_visible_keys_and_scatters_ragged_pages():
     assert tables.shape == (2, 7)
     assert sorted([*tables[0, :1].tolist(), *tables[1, :3].tolist()]) == [0, 1, 2, 3]
     assert case.ours[0]().isfinite().all()
+
+
+def small_step(format, batch=1):
+    decoder = step.Decoder(moe.Layer(16, 2, 64, 32), attention.Heads(4, 2, 16), 40, torch.float16)
+    return step.step_case(CPU, decoder, format, batch)
+
+
+@pytest.mark.parametrize(("format", "suffix"), [(None, ""), ("int4", "_quantized")])
+def test_a_step_makes_a_models_launches_and_no_others(monkeypatch, format, suffix):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not op.is_view and "empty" not in op.name():
+                launches.append((op.name(), (kwargs or {}).get("weights_ready", False)))
+            return op(*args, **kwargs or {})
+
+    monkeypatch.setattr(inputs, "COLD_BYTES", 1000)
+    case, launches = small_step(format), []
+    with Recorder():
+        case.ours[0]()
+    layer = [("ex::fused_norm_linear", True), ("ex::rotary_and_cache", False), ("ex::paged_attention", False)]
+    layer += [(f"ex::linear{suffix}", True), ("ex::fused_norm_linear", True), (f"ex::fused_moe_forward{suffix}", False)]
+    assert launches == [*layer * 4, ("ex::residual_norm", False)]
+
+
+@pytest.mark.parametrize(("format", "bytes_per_weight"), [(None, 2), ("int4", 1 / 2 + 2 / 32)])
+def test_a_steps_floor_counts_the_weights_in_use_and_the_cache(monkeypatch, format, bytes_per_weight):
+    monkeypatch.setattr(inputs, "COLD_BYTES", 1000)
+    case = small_step(format)
+    packable, router, norms, cache = 64 * (64 + 32 + 32 + 64) + 2 * 3 * 64 * 32, 16 * 64, 2 * (64 + 16), 2 * 40 * 2 * 16
+    assert case.bytes == 4 * (packable * bytes_per_weight + 2 * (router + norms + cache)) + 3 * 2 * 64
+    assert case.flop == 4 * 2 * (packable + router + 2 * 40 * 4 * 16)
+
+
+def test_steps_share_nothing_that_would_stay_in_the_cache(monkeypatch):
+    monkeypatch.setattr(inputs, "COLD_BYTES", 10**6)
+    CPU.release()
+    case = small_step(None)
+    layers = [layer for call in case.ours for layer in call.args[0].layers]
+    assert len(case.ours) * case.bytes >= 10**6
+    assert len({block.output.ours.data_ptr() for block, _ in layers}) == len(layers)
+    assert len({block.keys.paged.data_ptr() for block, _ in layers}) == len(layers)
+    assert len({block.w2.ours.data_ptr() for _, block in layers}) == 2 * 4
+
+
+@pytest.mark.parametrize("op", ["linear", "moe_forward", "rotary_and_cache"])
+def test_a_step_fails_without_one_of_its_parts(bench, monkeypatch, op):
+    monkeypatch.setattr(ex_kernels, op, lambda x, *_, **__: torch.zeros_like(x))
+    status, output, _ = bench("--only=step", "--context=512")
+    assert status == 1
+    assert "4 of 4 rows FAILED" in output
+
+
+def test_a_step_has_the_layers_that_fit_a_small_card():
+    def depth(*layer):
+        return step.Decoder(moe.Layer(*layer), attention.Heads(32, 8, 128), 4096, torch.float16).depth
+
+    assert (depth(128, 8, 2048, 768), depth(8, 2, 4096, 14336), depth(256, 8, 7168, 2048)) == (4, 2, 1)
 
 
 def test_a_peer_counts_with_its_fastest_variant():
