@@ -33,7 +33,7 @@ from ex_kernels.rotary_cache import rotary_and_cache
 from ex_kernels.routing import moe_align_block_size, moe_gen_idx, moe_topk_softmax, topk_softmax
 from ex_kernels.sampling import sample
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Int4Weight",
