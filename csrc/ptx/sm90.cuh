@@ -97,6 +97,13 @@ EX_DEVICE void copy_box(uint32_t address, const CUtensorMap& map, uint32_t barri
                : "memory");
 }
 
+// The same for a box whose lines are the first to leave L2.
+EX_DEVICE void stream_box(uint32_t address, const CUtensorMap& map, uint32_t barrier, int x, int y, int z, int w) {
+  asm volatile(EX_TENSOR_COPY("4d") ".L2::cache_hint [%0], [%1, {%3,%4,%5,%6}], [%2], %7;" ::"r"(address), "l"(&map),
+               "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "l"(evict_first_policy())
+               : "memory");
+}
+
 // To the same address and barrier in each block of the cluster whose bit is set.
 EX_DEVICE void multicast_box(uint32_t address, const CUtensorMap& map, uint32_t barrier, uint16_t blocks, int x,
                              int y) {
@@ -106,6 +113,18 @@ EX_DEVICE void multicast_box(uint32_t address, const CUtensorMap& map, uint32_t 
 }
 
 #undef EX_TENSOR_COPY
+
+// One box from shared memory to a tensor map. The writers of the box call fence_async_proxy first.
+EX_DEVICE void store_box(uint32_t address, const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2,%3,%4}], [%0];" ::"r"(address),
+               "l"(&map), "r"(x), "r"(y), "r"(z)
+               : "memory");
+}
+
+EX_DEVICE void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until this thread's committed boxes have left shared memory.
+EX_DEVICE void wait_for_box_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // From the same address in block `rank` of the cluster.
 EX_DEVICE float4 load_from_block(uint32_t address, int rank) {

@@ -31,6 +31,9 @@ struct Mma {
   static EX_DEVICE int row(int which) { return lane_index() / 4 + 8 * which; }
   static EX_DEVICE int column(int i) { return lane_index() % 4 * 2 + i / 4 * 8 + i % 2; }
 
+  // Where a row of results goes in a SharedTile, so that a warp's stores meet in no bank. It is its own inverse.
+  static EX_DEVICE int staged_row(int row) { return row; }
+
   template <typename Tile>
   static EX_DEVICE A load_a(Tile tile, int m, int k) {
     A a;
@@ -97,6 +100,7 @@ struct Mma<70, __half> {
 
   static EX_DEVICE int row(int which) { return (lane_index() & 5) + lane_index() / 16 * 8 + 2 * which; }
   static EX_DEVICE int column(int i) { return (lane_index() & 2) + (lane_index() & 8) / 2 + i / 4 * 8 + i % 2; }
+  static EX_DEVICE int staged_row(int row) { return row ^ (row & 8) / 4; }  // a store has rows r and r + 8
 
   template <typename Tile>
   static EX_DEVICE A load_a(Tile tile, int m, int k) {

@@ -32,7 +32,8 @@ struct RowLayout {
     const int column = threadIdx.x % 8 * 8;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      char* row = reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_address), pass, 8));
+      const auto own = reinterpret_cast<uintptr_t>(own_address);
+      char* row = reinterpret_cast<char*>(kPasses == 1 ? own : __shfl_sync(kAllLanes, own, pass, 8));
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         body(pass * kPanels + panel, row + column * kBytes + panel * 64 * kBytes, row && column + panel * 64 < width);

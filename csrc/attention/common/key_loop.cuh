@@ -10,7 +10,8 @@
 namespace ex::attention {
 
 // Shape gives Mma, Cache, kKeySize and kValueSize (of a slice), kRowBlocks (of 16 rows, for each warp), kKeys (of a
-// tile), kSharingWarps (of a tile), kKeyStep (from one tile to the next) and kHoldsQueries (in registers).
+// tile), kSharingWarps (of a tile), kKeyStep (from one tile to the next), QueryTile, and kHeldBlocks (the last
+// 16x16 blocks of a warp's queries, which stay in registers).
 //
 // A head whose output one warp cannot hold is cut into kSlices runs of columns, each with its own warps and buffers.
 // slice() says which is this warp's. Its scores need all of them: in decode add_slices(scores) brings in the other
@@ -22,9 +23,10 @@ class KeyLoop {
   using Codes = CodeFragments<Mma, Cache>;
   static constexpr int kRowBlocks = Shape::kRowBlocks, kKeyBlocks = Shape::kKeys / 16;
   static constexpr int kQueryBlocks = Shape::kKeySize / 16, kOutBlocks = Shape::kValueSize / 16;
+  static constexpr int kFirstHeld = kRowBlocks * kQueryBlocks - Shape::kHeldBlocks;
 
  public:
-  using QueryTile = SharedTile<Shape::kKeySize>;
+  using QueryTile = typename Shape::QueryTile;
   static constexpr bool kAsync = Mma::kTier >= 80;
   // A warp that has the buffers to itself refills each as soon as it has read it, which keeps up to two tiles in
   // flight. For a block that would take twice the barriers, so it loads the values while it uses the keys, and back.
@@ -63,12 +65,7 @@ class KeyLoop {
 
   // This warp's rows start at `first_row` of the work, and at the top of `queries`.
   EX_DEVICE void run(QueryTile queries, int first_row) {
-    if constexpr (Shape::kHoldsQueries) {
-#pragma unroll
-      for (int i = 0; i < kRowBlocks * kQueryBlocks; ++i) {
-        held_[i / kQueryBlocks][i % kQueryBlocks] = Mma::load_a(queries, i / kQueryBlocks * 16, i % kQueryBlocks * 16);
-      }
-    }
+    hold(queries);
     // The branches on this also stop ptxas from sinking loads to registers below the products that should hide them.
     const bool has_rows = kEager || first_row < work_.rows;
 #pragma unroll 1
@@ -83,14 +80,8 @@ class KeyLoop {
       next_place_ = locate(key_ + 2 * Shape::kKeyStep);
       if (!has_rows) continue;
       if constexpr (Shape::kSlices > 1 && Shape::kSharingWarps == 1) Shape::add_slices(scores[0]);
-      const bool is_edge = is_edge_tile(work_, key_, Shape::kKeys);
-#pragma unroll
-      for (int m = 0; m < kRowBlocks; ++m)
-        adjust_scores<Mma>(scores[m], params_, work_, first_row + m * 16, key_, is_edge);
-#pragma unroll
-      for (int m = 0; m < kRowBlocks; ++m) softmax[m].weigh(scores[m], params_.scoring);
-#pragma unroll
-      for (int m = 0; m < kRowBlocks; ++m) softmax[m].rescale(out[m]);
+      adjust(scores, first_row, is_edge_tile(work_, key_, Shape::kKeys));
+      weigh(scores);
       if constexpr (kEager) finish(values_);
       add_values(scores);
       if constexpr (kEager) {
@@ -100,7 +91,7 @@ class KeyLoop {
     }
   }
 
- private:
+ protected:
   // Two codes that are kept count as one column.
   template <int kSliceSize>
   struct Buffer {
@@ -117,6 +108,26 @@ class KeyLoop {
   using Scores = float[kRowBlocks][kKeyBlocks][8];
 
   static EX_DEVICE void synchronize() { Shape::kSharingWarps == 1 ? __syncwarp() : __syncthreads(); }
+
+  EX_DEVICE void hold(QueryTile queries) {
+#pragma unroll
+    for (int i = kFirstHeld; i < kRowBlocks * kQueryBlocks; ++i) {
+      held_[i / kQueryBlocks][i % kQueryBlocks] = Mma::load_a(queries, i / kQueryBlocks * 16, i % kQueryBlocks * 16);
+    }
+  }
+
+  EX_DEVICE void adjust(Scores& scores, int first_row, bool is_edge) const {
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m)
+      adjust_scores<Mma>(scores[m], params_, work_, first_row + m * 16, key_, is_edge);
+  }
+
+  EX_DEVICE void weigh(Scores& scores) {
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) softmax[m].weigh(scores[m], params_.scoring);
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) softmax[m].rescale(out[m]);
+  }
 
   EX_DEVICE KeyPlace locate(int first_key) const {
     return locate_key(params_, work_, first_key + Keys::Layout::own_row());
@@ -163,7 +174,7 @@ class KeyLoop {
       typename Mma::A a[kRowBlocks];
 #pragma unroll
       for (int m = 0; m < kRowBlocks; ++m) {
-        a[m] = Shape::kHoldsQueries ? held_[m][d] : Mma::load_a(queries, m * 16, d * 16);
+        a[m] = m * kQueryBlocks + d >= kFirstHeld ? held_[m][d] : Mma::load_a(queries, m * 16, d * 16);
       }
 #pragma unroll
       for (int n = 0; n < kKeyBlocks; ++n) {

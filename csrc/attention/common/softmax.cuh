@@ -46,21 +46,31 @@ EX_DEVICE void bias_scores(float (&scores)[kBlocks][8], const Params& params, co
                        [&](int r, int column, float& score) { score -= slope[r] * fabsf(distance[r] - column); });
 }
 
-// Replaces a hidden score, and does not add to it, because it may be NaN.
+// Replaces a hidden score, and does not add to it, because it may be NaN. A lane has a bit for each of its columns of a
+// row, since one instruction turns eight bits into predicates.
 template <typename Mma, int kBlocks>
 EX_DEVICE void mask_scores(float (&scores)[kBlocks][8], const Params& params, const Work& work, int first_row,
                            int first_key) {
-  int begin[2], end[2];
+  static_assert(kBlocks <= 8, "a lane has four columns of a block");
+  const auto bits_before = [&](int key) {
+    const int columns = max(key - first_key - Mma::column(0), 0);
+    return __funnelshift_lc(~0u, 0, columns / 8 * 2 + min(columns % 8, 2));
+  };
+  uint32_t seen[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const int position = position_of(params, work, first_row + Mma::row(r)), origin = first_key + Mma::column(0);
-    begin[r] = first_seen(params, position, first_key, work.key_end) - origin;
-    end[r] = end_seen(params, position, first_key, work.key_end) - origin;
+    const int position = position_of(params, work, first_row + Mma::row(r));
+    seen[r] = bits_before(end_seen(params, position, first_key, work.key_end));
+    if (first_key < work.clear_begin) seen[r] &= ~bits_before(first_seen(params, position, first_key, work.key_end));
   }
-  for_each_accumulator(scores, [&](int r, int column, float& score) { score = column < end[r] ? score : -INFINITY; });
-  if (first_key >= work.clear_begin) return;
-  for_each_accumulator(scores,
-                       [&](int r, int column, float& score) { score = column >= begin[r] ? score : -INFINITY; });
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+#pragma unroll
+    for (int bit = 0; bit < 4 * kBlocks; ++bit) {
+      float& score = scores[bit / 4][bit / 2 % 2 * 4 + 2 * r + bit % 2];
+      score = seen[r] & 1u << bit ? score : -INFINITY;
+    }
+  }
 }
 
 EX_DEVICE bool is_edge_tile(const Work& work, int first_key, int keys) {

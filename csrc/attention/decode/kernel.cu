@@ -24,7 +24,8 @@ struct DecodeShape {
   using Cache = typename Heads::Cache;
   static constexpr int kHeadSize = Heads::kKeySize, kSlices = kHeadSize > 256 ? 4 : 1;
   static constexpr int kKeySize = kHeadSize / kSlices, kValueSize = kKeySize, kRowBlocks = 1, kSharingWarps = 1;
-  static constexpr bool kHoldsQueries = false;
+  static constexpr int kHeldBlocks = 0;
+  using QueryTile = SharedTile<kKeySize>;
   // Turing's 64 KB hold two blocks of three warps, or one from head size 256 on.
   static constexpr int kTeams = kSlices > 1                            ? (Mma::kTier == 75 ? 1 : 2)
                                 : Mma::kTier == 75                     ? 3

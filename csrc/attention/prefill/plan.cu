@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kPlanThreads = 128;
 constexpr int kLeastPieceKeys = 256;
+constexpr int kLastRounds = 3;         // of works for each block, within which the longest go first
 constexpr int kPieceCostInKeys = 512;  // of loading the queries, and of storing and merging a partial result
 
 // Where a sequence's tiles of rows start in a numbering that needs no scan. It leaves a sequence one spare at most.
@@ -50,7 +51,11 @@ EX_DEVICE Work ordinary_work(const Params& params, const PrefillTile& tile, int 
   const int tiles = ceil_div(whole.rows, tile.rows), local = place - start_of(sequence);
   if (local < 0 || local >= tiles * params.kv_heads) return {};
 
-  const int together = min(max(cached_keys / max(whole.key_end - whole.key_begin, 1), 1), params.kv_heads);
+  int together = min(max(cached_keys / max(whole.key_end - whole.key_begin, 1), 1), params.kv_heads);
+  if (sequence == params.sequences - 1) {  // the last turns need enough short works to even out their long ones
+    const int least = ceil_div(kLastRounds * tile.resident_blocks, tiles);
+    if (least > together) together = ceil_div(params.kv_heads, max(params.kv_heads / least, 1));
+  }
   const int first_head = local / (tiles * together) * together, heads = min(together, params.kv_heads - first_head);
   const int turn = local - first_head * tiles;
   Work work = make_work(params, sequence, first_head + turn % heads, (tiles - 1 - turn / heads) * tile.rows, tile.rows);

@@ -51,7 +51,9 @@ def test_other_head_sizes(make, form, head_size):
 
 
 @every_form
-@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (6, 2), (14, 2), (16, 2), (17, 1), (71, 1), (130, 1)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads"), [(1, 1), (3, 3), (6, 2), (14, 2), (16, 2), (16, 1), (17, 1), (64, 2), (71, 1), (130, 1)]
+)
 def test_head_ratios(make, form, heads, kv_heads):
     problem = replace(FORMS[form], heads=heads, kv_heads=kv_heads, alibi=True, sinks=True)
     if heads > 8 and form in ("packed", "paged"):
@@ -69,6 +71,13 @@ def test_page_sizes(make, form, page):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features(make, form, feature):
     solve_and_check(make, replace(FORMS[form], **FEATURES[feature]))
+
+
+@pytest.mark.parametrize("form", ["packed", "paged"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_features_of_prefill_at_head_size_128(cuda, form, feature):
+    """Turing has a main loop for that size alone."""
+    solve_and_check(Maker(cuda), replace(FORMS[form], head_size=128, **FEATURES[feature]))
 
 
 @pytest.mark.parametrize("form", ["packed", "paged", "chunk"])

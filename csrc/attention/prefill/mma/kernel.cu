@@ -3,38 +3,40 @@
 // There is one buffer for keys and one for values, and every thread loads (common/key_loop.cuh). Schedule, for a tile:
 //   wait for the keys; __syncthreads; start the values' load; multiply by the keys;
 //   wait for the values; __syncthreads; start the next keys' load; softmax; multiply by the values.
+// At head size 128 Turing has another (staggered_loop.cuh).
 #include "attention/common/heads.cuh"
 #include "attention/common/key_loop.cuh"
 #include "attention/common/partial.cuh"
+#include "attention/prefill/mma/staggered_loop.cuh"
 
 namespace ex::attention {
 
 struct Tiling {
   int warps;  // of each slice
   int warp_rows, keys, blocks_per_sm;
-  bool holds_queries;
+  int held_blocks;
 };
 
 constexpr Tiling tiling_for(int tier, int key_size) {
   if (tier == 70) {
-    if (key_size == 64) return {4, 32, 64, 2, false};
-    if (key_size == 128) return {4, 32, 32, 2, false};
-    if (key_size == 192) return {8, 16, 64, 1, false};
-    if (key_size == 256) return {8, 16, 32, 1, false};
-    return {4, 16, 16, 1, false};
+    if (key_size == 64) return {4, 32, 64, 2, 0};
+    if (key_size == 128) return {4, 32, 32, 2, 0};
+    if (key_size == 192) return {8, 16, 64, 1, 0};
+    if (key_size == 256) return {8, 16, 32, 1, 0};
+    return {4, 16, 16, 1, 0};
   }
   if (tier == 75) {
-    if (key_size == 64) return {4, 32, 64, 2, true};
-    if (key_size == 128) return {8, 16, 64, 1, true};
-    if (key_size == 192) return {4, 16, 64, 1, false};
-    if (key_size == 256) return {4, 16, 32, 1, false};
-    return {2, 16, 16, 1, false};
+    if (key_size == 64) return {4, 32, 64, 2, 8};
+    if (key_size == 128) return {8, 32, 32, 1, 4};
+    if (key_size == 192) return {4, 16, 64, 1, 0};
+    if (key_size == 256) return {4, 16, 32, 1, 0};
+    return {2, 16, 16, 1, 0};
   }
-  if (key_size == 64) return {4, 32, 128, 2, false};
-  if (key_size == 128) return {4, 32, 64, 2, false};
-  if (key_size == 192) return {4, 32, 32, 2, false};
-  if (key_size == 256) return {4, 16, 64, 2, false};
-  return {4, 16, 16, 1, false};
+  if (key_size == 64) return {4, 32, 128, 2, 0};
+  if (key_size == 128) return {4, 32, 64, 2, 0};
+  if (key_size == 192) return {4, 32, 32, 2, 0};
+  if (key_size == 256) return {4, 16, 64, 2, 0};
+  return {4, 16, 16, 1, 0};
 }
 
 template <typename MmaType, typename Heads>
@@ -48,8 +50,11 @@ struct PrefillShape {
   static constexpr int kThreads = kSlices * kSharingWarps * 32;
   static constexpr int kWarpRows = kTiling.warp_rows, kRowBlocks = kWarpRows / 16, kRows = kSharingWarps * kWarpRows;
   static constexpr int kKeys = kTiling.keys, kKeyStep = kKeys;
-  static constexpr bool kHoldsQueries = kTiling.holds_queries;
-  static constexpr int kQueryBytes = kRows * kKeySize * 2;
+  static constexpr int kHeldBlocks = kTiling.held_blocks;
+  // Queries that would fill shared memory leave their last quarter, once it is held, to the keys and values.
+  static constexpr bool kLendsQuarter = kRows * kKeySize * 2 == kMaxSharedBytes<Mma::kTier>;
+  using QueryTile = std::conditional_t<kLendsQuarter, QuarteredTile<kRows * 64>, SharedTile<kKeySize>>;
+  static constexpr int kQueryBytes = kRows * kKeySize * 2 / 4 * (kLendsQuarter ? 3 : 4);
   static constexpr int kSliceBytes = kQueryBytes + kKeys * (kKeySize + kValueSize) * 2;
   static constexpr int kSharedBytes = kSlices * kSliceBytes;
   static_assert(kSharedBytes <= kMaxSharedBytes<Mma::kTier>, "too large for this tier's shared memory");
@@ -60,7 +65,7 @@ struct PrefillShape {
 // Through the warp's part of the query tile, so that the stores are 16 bytes wide.
 template <typename Shape>
 EX_DEVICE void store_rows(KeyLoop<Shape>& loop, const Params& params, const Work& work, int first_row,
-                          SharedTile<Shape::kKeySize> tile) {
+                          typename Shape::QueryTile tile) {
   using Mma = typename Shape::Mma;
   using Layout = RowLayout<Shape::kWarpRows, Shape::kValueSize, 1>;
   const int column = Shape::slice() * Shape::kValueSize;
@@ -73,13 +78,14 @@ EX_DEVICE void store_rows(KeyLoop<Shape>& loop, const Params& params, const Work
 #pragma unroll
     for (int chunk = 0; chunk < Shape::kValueSize / 8; ++chunk) {
       const float* pair = &loop.out[m][chunk / 2][chunk % 2 * 4 + 2 * r];
-      ptx::store_shared(tile.chunk(row, chunk) + Mma::column(0) * 2,
+      ptx::store_shared(tile.chunk(Mma::staged_row(row), chunk) + Mma::column(0) * 2,
                         pack_pair<typename Mma::Element>(pair[0] * scale, pair[1] * scale));
     }
     if (column + Mma::column(0) == 0) store_log_sum(params, work, first_row + row, weight);
   }
   __syncwarp();
-  char* own_address = row_address(params, params.out.from_byte(column * 2), work, first_row + Layout::own_row());
+  char* own_address =
+      row_address(params, params.out.from_byte(column * 2), work, first_row + Mma::staged_row(Layout::own_row()));
   Layout::for_each_chunk(own_address, params.value_size - column, [&](int i, char* address, bool valid) {
     const uint4 values = ptx::load_shared(Layout::place(tile, i));
     if (valid) __stwb(reinterpret_cast<uint4*>(address), values);
@@ -91,7 +97,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     prefill_kernel(const __grid_constant__ Params params, const __grid_constant__ WorkList list) {
   // Hopper has its own kernel.
   if constexpr (EX_TIER == Shape::Mma::kTier) {
-    using Loop = KeyLoop<Shape>;
+    using Loop = std::conditional_t<Shape::kLendsQuarter, StaggeredKeyLoop<Shape>, KeyLoop<Shape>>;
     extern __shared__ __align__(128) char shared[];
     ptx::begin_kernel();
     const Work work = list.works[blockIdx.x];

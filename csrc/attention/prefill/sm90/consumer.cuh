@@ -6,26 +6,11 @@
 #pragma once
 
 #include "attention/common/partial.cuh"
-#include "attention/prefill/sm90/shared.cuh"
+#include "attention/prefill/sm90/output.cuh"
 #include "ptx/wgmma.cuh"
 #include "tile/mma.cuh"
 
 namespace ex::attention {
-
-// Of the four lanes that share a row, lane i gets everyone's words[i].
-EX_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = lane_index() & distance;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & distance) continue;
-      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[low + distance], distance);
-      words[low] = upper ? received : words[low];
-      words[low + distance] = upper ? words[low + distance] : received;
-    }
-  }
-}
 
 template <typename Shape>
 class Consumer {
@@ -36,8 +21,12 @@ class Consumer {
   static constexpr int kQueryBlocks = Shape::kKeySize / 16, kOutBlocks = Shape::kValueSize / 16;
 
  public:
-  EX_DEVICE Consumer(const Params& params, bool gathered)
-      : params_(params), gathered_(gathered), group_(warp_index() / 4 - 1), first_row_((warp_index() - 4) * 16) {}
+  EX_DEVICE Consumer(const Params& params, const OutputMap& output, bool gathered)
+      : params_(params),
+        output_(output),
+        gathered_(gathered),
+        group_(warp_index() / 4 - 1),
+        first_row_((warp_index() - 4) * 16) {}
 
   EX_DEVICE void run(const Partials& partials) {
     if (!begin_work()) return;
@@ -67,6 +56,7 @@ class Consumer {
       store(finished, Shared::work(work_ - 1), partials);
       __syncwarp();
     }
+    if (Shape::kStagesOutput) ptx::wait_for_box_reads();
     if (group_ == 0) wait_for_turn();  // the last group has passed it once more
   }
 
@@ -79,7 +69,7 @@ class Consumer {
 
   EX_DEVICE bool begin_work() {
     Shared::queries(group_)[work_].wait_until_full();
-    ptx::fence_async_proxy();
+    if (!Shape::kHoldsQueries) ptx::fence_async_proxy();
     const Work& work = Shared::work(work_);
     key_ = __shfl_sync(kAllLanes, work.key_begin, 0);
     key_end_ = __shfl_sync(kAllLanes, work.key_end, 0);
@@ -173,33 +163,24 @@ class Consumer {
     return descriptor >> 32 << 32 | static_cast<uint32_t>(descriptor) + bytes / 16;
   }
 
-  // Straight from registers: at the largest head size no shared memory is left to pass through.
   EX_DEVICE void store(const OnlineSoftmax<WarpMma>& softmax, const Work& work, const Partials& partials) const {
     if (work.pieces > 1) return store_partial_rows(out_, softmax, params_, partials, work, first_row_);
+    float scales[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = first_row_ + WarpMma::row(r), column = lane_index() % 4 * 8;
       const RowWeight weight = softmax.weight(r);
-      const float scale = normalizer(params_, work, row, weight);
-      if (column == 0) store_log_sum(params_, work, row, weight);
-      char* address = row_address(params_, params_.out, work, row);
-#pragma unroll
-      for (int block = 0; block < kOutBlocks; block += 2) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = &out_[block + i / 2][i % 2 * 4 + 2 * r];
-          words[i] = pack_pair<T>(pair[0] * scale, pair[1] * scale);
-        }
-        transpose_in_quad(words);
-        if (address && block * 16 + column < params_.value_size) {
-          __stwb(reinterpret_cast<uint4*>(address + column * 2 + block * 32), {words[0], words[1], words[2], words[3]});
-        }
-      }
+      scales[r] = normalizer(params_, work, first_row_ + WarpMma::row(r), weight);
+      if (lane_index() % 4 == 0) store_log_sum(params_, work, first_row_ + WarpMma::row(r), weight);
+    }
+    if (Shape::kStagesOutput && __builtin_expect(output_.used && first_row_ + 16 <= work.rows, 1)) {
+      store_by_tma<T>(out_, scales, params_, output_, work, first_row_, Shared::output(first_row_));
+    } else {
+      store_from_registers<T>(out_, scales, params_, work, first_row_);
     }
   }
 
   const Params& params_;
+  const OutputMap& output_;
   const bool gathered_;
   const int group_, first_row_;
   uint32_t work_ = 0, tile_ = 0;  // how many have gone before

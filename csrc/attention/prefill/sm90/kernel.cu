@@ -6,7 +6,8 @@
 //             `empty`. Packed keys come by TMA, and paged or 8-bit ones by cp.async from all 128 threads.
 //   consumer  waits on `full` of keys n, then for its turn, a named barrier from kFirstTurnBarrier on. It starts the
 //             scores, waits on `full` of values n - 1, starts their product, and passes the turn to the next consumer.
-//             It releases the keys before the softmax, and the values after it.
+//             It releases the keys before the softmax, and the values after it. Each warp stores its own rows
+//             (output.cuh).
 #include "attention/common/heads.cuh"
 #include "attention/prefill/sm90/consumer.cuh"
 #include "attention/prefill/sm90/producer.cuh"
@@ -25,6 +26,7 @@ struct Sm90Shape {
   static constexpr int kGroups = kKeySize > 64 ? 2 : kShort ? 4 : 3, kRows = kGroups * kGroupRows;
   static constexpr int kKeys = kKeySize == 512 ? 32 : kKeySize == 256 || kShort ? 64 : 128;
   static constexpr bool kHoldsQueries = kKeySize == 128;  // in registers, which the other sizes have none left for
+  static constexpr bool kStagesOutput = kKeySize <= 128;  // the others have no shared memory left
   static constexpr int kKeyStages = (kKeySize == 64 ? 4 : 2) * (kShort ? 2 : 1);
   static constexpr int kQueryStages = kKeySize == 64 || kShort ? 2 : 1;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
@@ -36,7 +38,7 @@ struct Sm90Shape {
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     prefill_sm90_kernel(const __grid_constant__ Params params, const __grid_constant__ WorkList list,
-                        const __grid_constant__ KeyMaps maps) {
+                        const __grid_constant__ KeyMaps maps, const __grid_constant__ OutputMap output) {
 #if EX_TIER == 90
   if (threadIdx.x == 0) {
     Sm90Shared<Shape>::init(!maps.used);
@@ -59,7 +61,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     }
   } else {
     ptx::grow_registers<Shape::kConsumerRegisters>();
-    Consumer<Shape>(params, !maps.used).run(list.partials);
+    Consumer<Shape>(params, output, !maps.used).run(list.partials);
   }
 #else
   __trap();
@@ -67,9 +69,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 }
 
 static bool suits_tensor_map(const Params& params, const HeadView& view) {
-  const auto suits = [](int64_t stride) { return stride > 0 && stride < int64_t{1} << 32; };
-  return !params.pages.data && params.key_capacity > 1 && suits(view.token_stride) &&
-         (params.kv_heads == 1 || suits(view.head_stride));
+  return !params.pages.data && params.key_capacity > 1 && suits_tensor_map(view.token_stride) &&
+         (params.kv_heads == 1 || suits_tensor_map(view.head_stride));
 }
 
 // The works of a batch of short, similar prompts, for which a plan would take longer than it saves; else 0. Their
@@ -94,6 +95,7 @@ void launch_prefill_sm90(const Params& params, const Stream& stream, const Alloc
     maps = {make_key_map(params, params.key, params.key_size, Shape::kKeys, device),
             make_key_map(params, params.value, params.value_size, Shape::kKeys, device), true};
   }
+  const OutputMap output = Shape::kStagesOutput ? make_output_map(params, device) : OutputMap{};
   WorkList list{};
   if constexpr (Shape::kDerivesWorks) {
     list.count = count_short_works(params, device, Shape::kRows);
@@ -103,7 +105,7 @@ void launch_prefill_sm90(const Params& params, const Stream& stream, const Alloc
   }
   const dim3 grid(std::min(list.count, device.sm_count));
   launch(prefill_sm90_kernel<Shape>, {grid, dim3(Shape::kThreads), Sm90Shared<Shape>::kBytes}, stream, params, list,
-         maps);
+         maps, output);
   finish_prefill(params, list, stream);
 }
 

@@ -46,7 +46,7 @@ EX_DEVICE typename Stages::Tile tile_of(const StageRing<Stages>& position) {
 }
 
 // Shape gives kKeySize, kValueSize, kGroups (of consumers), kKeys (of a tile), kKeyStages, kQueryStages,
-// kHoldsQueries and kDerivesWorks.
+// kHoldsQueries, kStagesOutput and kDerivesWorks.
 template <typename Shape>
 class Sm90Shared {
   using Keys = StageRing<TileStages<Shape::kKeyStages, Shape::kKeys, Shape::kKeySize>>;
@@ -57,7 +57,8 @@ class Sm90Shared {
   static constexpr int kWorkEntries = Shape::kDerivesWorks ? kMostDerivedWorks + 1 : 8;
   static_assert(kWorkEntries >= Shape::kQueryStages + 3, "a work would be overwritten while it is read");
   static constexpr int kQueriesAt = Keys::kBytes + Values::kBytes;
-  static constexpr int kWorksAt = kQueriesAt + Shape::kGroups * Queries::kBytes;
+  static constexpr int kOutputAt = kQueriesAt + Shape::kGroups * Queries::kBytes;
+  static constexpr int kWorksAt = kOutputAt + (Shape::kStagesOutput ? Shape::kRows * Shape::kValueSize * 2 : 0);
   static constexpr int kBarriersAt = kWorksAt + kWorkEntries * sizeof(Work);
 
  public:
@@ -71,6 +72,11 @@ class Sm90Shared {
   static EX_DEVICE Queries queries(int group) {
     return {{address(kQueriesAt + group * Queries::kBytes),
              address(kBarriersAt + 2 * Keys::kBarrierBytes + group * Queries::kBarrierBytes)}};
+  }
+
+  // Of the warp that has these 16 rows of a work.
+  static EX_DEVICE PanelTile<16> output(int first_row) {
+    return {address(kOutputAt + first_row * Shape::kValueSize * 2)};
   }
 
   static EX_DEVICE Work& work(uint32_t n) { return reinterpret_cast<Work*>(bytes() + kWorksAt)[n % kWorkEntries]; }
