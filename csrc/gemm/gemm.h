@@ -54,6 +54,7 @@ struct GemmParams {
 
   // The kernel just ahead in the stream writes neither the weights nor the counts, so they may be read before it ends.
   bool weights_ready = false;
+  const int* group_starts = nullptr;  // optional: the counts' running sum, from 0 to their total
   int* tile_counter = nullptr;    // optional, and zero; with it, persistent blocks take the next tile as they come free
   float* partial_sums = nullptr;  // as many as partial_sum_count says
 };
@@ -66,9 +67,10 @@ inline GemmProblem problem_of(const GemmParams& p) {
   return problem_of(p.projection, p.rows, p.groups, static_cast<bool>(p.counts), p.source_rows != nullptr);
 }
 
-// The mma.sync kernel adds its splits through memory.
+// The mma.sync kernels add their splits through memory.
 inline int64_t partial_sum_count(const GemmParams& p, const GemmPlan& plan) {
-  return plan.kernel == GemmKernel::kMma && plan.splits > 1 ? int64_t{plan.splits} * p.rows * p.out_stride : 0;
+  const bool by_mma = plan.kernel == GemmKernel::kMma || plan.kernel == GemmKernel::kDirect;
+  return by_mma && plan.splits > 1 ? int64_t{plan.splits} * p.rows * p.out_stride : 0;
 }
 
 void run_gemm(GemmParams params, GemmPlan plan, const Stream& stream);
@@ -76,8 +78,12 @@ void run_gemm(GemmParams params, GemmPlan plan, const Stream& stream);
 // Zeroes the output rows past the sum of the counts.
 void zero_unowned_rows(const GemmParams& params, const Stream& stream);
 
+// From `partial_sums` to `out`.
+void add_splits(const GemmParams& params, int splits, const Stream& stream);
+
 // The kernels between which run_gemm chooses.
 void dense_gemv(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void direct_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void mma_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void split_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void plain_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);

@@ -4,6 +4,7 @@ namespace ex {
 namespace {
 
 constexpr int kMinSplitK = 512;
+constexpr int kMostShortMean = 40;  // of the direct kernel's groups: two short tiles for some beat a tall one for all
 
 bool prefers_short_tiles(const GemmProblem& p, const Device& device) {
   const int groups = std::min(p.groups, p.rows);
@@ -12,20 +13,36 @@ bool prefers_short_tiles(const GemmProblem& p, const Device& device) {
   return p.rows / groups <= (p.routed ? 24 : ShortTile::kTileRows) || 2 * tall_tiles <= device.sm_count;
 }
 
+int count_splits(const GemmProblem& p, int64_t tiles, int resident_blocks) {
+  return p.routed ? 1 : std::max<int64_t>(1, std::min<int64_t>(resident_blocks / tiles, p.size_k / kMinSplitK));
+}
+
+GemmPlan plan_direct(const GemmProblem& p, const Device& device) {
+  const int tier = static_cast<int>(device.tier);
+  const bool tall = tier > 70 && mean_rows(p) > (p.routed ? kMostShortMean : direct_short_rows(tier)) &&
+                    2 * most_row_tiles(p, kDirectTallRows) * column_tiles(p) > device.sm_count;
+  GemmPlan plan{GemmKernel::kDirect, tall ? kDirectTallRows : direct_short_rows(tier)};
+  plan.stages = 2;
+  plan.shared_bytes = plan.stages * plan.tile_rows * gemv_part_k(p.format) * 2;
+  const int64_t tiles = most_row_tiles(p, plan.tile_rows) * column_tiles(p);
+  plan.splits = count_splits(p, tiles, direct_blocks_per_sm(tier, plan.tile_rows) * device.sm_count);
+  plan.blocks = tiles * plan.splits;
+  return plan;
+}
+
 template <typename Tile>
 GemmPlan plan_mma(const GemmProblem& p, const Device& device) {
   const int tier = static_cast<int>(device.tier);
   GemmPlan plan{GemmKernel::kMma, Tile::kTileRows};
-  plan.stages = mma_stages<Tile>(tier, p.format);
+  plan.stages = mma_stages<Tile>(tier);
   plan.shared_bytes = plan.stages * kMmaStageBytes<Tile>;
   const int64_t tiles = most_row_tiles(p, Tile::kTileRows) * column_tiles(p);
-  if (Tile::kSplitsK && !p.routed) {
+  if (Tile::kSplitsK) {
     // With cp.async two blocks keep an SM's loads in flight, and a third only adds partial sums.
-    const int blocks_per_sm = mma_copies_async(tier, p.format)
+    const int blocks_per_sm = mma_copies_async(tier)
                                   ? std::min(2, device.shared_bytes_per_sm / (plan.shared_bytes + 1024))
                                   : Tile::kBlocksPerSm;
-    plan.splits =
-        std::max<int64_t>(1, std::min<int64_t>(blocks_per_sm * device.sm_count / tiles, p.size_k / kMinSplitK));
+    plan.splits = count_splits(p, tiles, blocks_per_sm * device.sm_count);
   }
   plan.blocks = tiles * plan.splits;
   return plan;
@@ -76,7 +93,11 @@ GemmPlan plan_gemm(const GemmProblem& p, const Device& device) {
   if (!p.routed && !p.n_major && p.rows <= kGemvRows) return plan_gemv(p, device);
   if (hopper && !p.routed) return plan_sm90_dense(p, device);
   if (hopper && !p.n_major) return plan_sm90_groups(p, device);
-  return prefers_short_tiles(p, device) ? plan_mma<ShortTile>(p, device) : plan_mma<TallTile>(p, device);
+  const bool packed = p.format != Format::kPlain;
+  if (prefers_short_tiles(p, device)) return packed ? plan_direct(p, device) : plan_mma<ShortTile>(p, device);
+  // Volta's short direct tile would unpack tall groups' weights four times as often as TallTile does.
+  if (packed && (device.tier != Tier::kSm70 || mean_rows(p) <= kMostShortMean)) return plan_direct(p, device);
+  return device.tier == Tier::kSm75 && !p.n_major ? plan_mma<WholeLineTile>(p, device) : plan_mma<TallTile>(p, device);
 }
 
 }  // namespace ex

@@ -26,10 +26,21 @@ inline int64_t most_row_tiles(const GemmProblem& p, int tile_rows) {
   return (p.rows + int64_t{std::min(p.groups, p.rows)} * (tile_rows - 1)) / tile_rows;
 }
 
-enum class GemmKernel { kGemv, kMma, kSm90Split, kSm90Plain, kSm90Flipped, kSm90Wide, kSm90Packed, kSm90ShortPacked };
+enum class GemmKernel {
+  kGemv,
+  kDirect,
+  kMma,
+  kSm90Split,
+  kSm90Plain,
+  kSm90Flipped,
+  kSm90Wide,
+  kSm90Packed,
+  kSm90ShortPacked
+};
 
-constexpr const char* kGemmKernelNames[] = {"gemv",         "mma",       "sm90 split",  "sm90 plain",
-                                            "sm90 flipped", "sm90 wide", "sm90 packed", "sm90 short packed"};
+constexpr const char* kGemmKernelNames[] = {"gemv",       "direct",      "mma",
+                                            "sm90 split", "sm90 plain",  "sm90 flipped",
+                                            "sm90 wide",  "sm90 packed", "sm90 short packed"};
 
 struct GemmPlan {
   GemmKernel kernel;
@@ -47,9 +58,11 @@ struct GemmPlan {
   int teams = 0;  // in a block
 
   // Hopper's persistent kernel.
-  int cluster = 1;            // blocks that share their rows by multicast: 1 or 2
-  int box_rows = 0;           // in one TMA copy of the rows
-  bool claims_tiles = false;  // from a counter, if it gets one
+  int cluster = 1;               // blocks with the same rows, which they share by multicast unless gathered: 1 or 2
+  int box_rows = 0;              // in one TMA copy of the rows
+  int band = 8;                  // row tiles that go through the columns together
+  bool streams_weights = false;  // they are the first to leave L2
+  bool claims_tiles = false;     // from a counter, if it gets one
 };
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Device& device);

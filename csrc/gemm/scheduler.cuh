@@ -20,6 +20,31 @@ struct GemmTile {
   int column_tile;
 };
 
+// A tile in one register, for a main loop that has no more to spare: four lanes keep a field each.
+class ParkedTile {
+ public:
+  EX_DEVICE explicit ParkedTile(const GemmTile& tile) {
+    const int lane = lane_index();
+    field_ = lane == 0 ? tile.group : lane == 1 ? tile.first_row : lane == 2 ? tile.rows : tile.column_tile;
+  }
+
+  EX_DEVICE GemmTile tile() const {
+    return {shuffle(field_, 0), shuffle(field_, 1), shuffle(field_, 2), shuffle(field_, 3)};
+  }
+
+ private:
+  int field_;
+};
+
+// Calls body with `count`, from 1 to kMost, as a type. A ragged tile then has straight code for just its own rows.
+template <int kMost, typename Body>
+EX_DEVICE void with_count(int count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
 struct TileGrid {
   int max_rows;  // of a tile; a multiple of `row_step`
   int row_step;  // a group is cut into equal tiles, rounded up to this power of two
@@ -28,6 +53,7 @@ struct TileGrid {
 
   // As if the group of `count` rows were the first.
   EX_DEVICE GemmTile tile_of_group(unsigned count, unsigned index) const {
+    if (count <= max_rows) return {0, 0, static_cast<int>(count), static_cast<int>(index)};
     const unsigned row_tiles = ceil_div(count, static_cast<unsigned>(max_rows));
     const unsigned band_start = index / (band * column_tiles) * band;
     const unsigned in_band = index - band_start * column_tiles;
@@ -45,6 +71,8 @@ struct TileGrid {
     return true;
   }
 };
+
+constexpr int kFewGroups = 64;  // which a walk passes in two rounds
 
 // A whole warp walks the counts, 32 groups at a time, so no kernel has to prepare offsets. It only goes forward.
 class TileWalk {
@@ -70,7 +98,7 @@ class TileWalk {
   // Before the first `find`, if that may be far ahead. Each lane adds up a run of groups, so one scan passes all the
   // runs before the tile's. It also stops where the counts first exceed the rows, and leaves the clamping to `find`.
   EX_DEVICE void skip_towards(const GemmParams& p, const TileGrid& grid, int index) {
-    if (p.groups <= 64) return;
+    if (p.groups <= kFewGroups) return;
     const int run = ceil_div(p.groups, 32), first = lane_index() * run;
     int64_t rows = 0;
     unsigned row_tiles = 0;
@@ -108,5 +136,30 @@ class TileWalk {
   int row_end_ = 0;
   int tile_end_ = 0;
 };
+
+// By whole warps, in a kernel with a block for each tile. False if this block has none. The groups' starts allow a
+// numbering that needs no scan, and leaves a group one spare tile at most.
+EX_DEVICE bool find_own_tile(const GemmParams& p, const TileGrid& grid, GemmTile& tile) {
+  if (!p.group_starts) {
+    TileWalk walk;
+    walk.skip_towards(p, grid, blockIdx.x);
+    return walk.find(p, grid, blockIdx.x, tile);
+  }
+  const auto first_tile = [&](int group, unsigned start) {
+    return (start + group * (grid.max_rows - 1)) / grid.max_rows * grid.column_tiles;
+  };
+  int group = 0;
+#pragma unroll 1
+  for (int stride = p.groups <= 1024 ? 32 : 1024; stride > 0; stride /= 32) {
+    const int probe = group + lane_index() * stride;
+    const bool reached = probe < p.groups && first_tile(probe, p.group_starts[probe]) <= blockIdx.x;
+    group += (__popc(lanes_where(reached)) - 1) * stride;
+  }
+  const int start = p.group_starts[group], count = p.group_starts[group + 1] - start;
+  if (!grid.find_dense(count, blockIdx.x - first_tile(group, start), tile)) return false;
+  tile.group = group;
+  tile.first_row += start;
+  return true;
+}
 
 }  // namespace ex

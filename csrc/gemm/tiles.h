@@ -29,15 +29,26 @@ struct TallTile {
   static constexpr bool kSplitsK = false;
 };
 
-constexpr bool mma_copies_async(int tier, Format format) { return tier >= 80 && format == Format::kPlain; }
+// TallTile's place on Turing for [N][K] weights: twice the K in its only stage (mma/whole_lines.cuh).
+struct WholeLineTile : TallTile {
+  static constexpr int kTileK = 64, kRegisterStages = 1;
+};
+
+constexpr bool mma_copies_async(int tier) { return tier >= 80; }
 
 template <typename Tile>
-constexpr int mma_stages(int tier, Format format) {
-  return mma_copies_async(tier, format) ? 3 : Tile::kRegisterStages;
+constexpr int mma_stages(int tier) {
+  return mma_copies_async(tier) ? 3 : Tile::kRegisterStages;
 }
 
 template <typename Tile>
 constexpr int kMmaStageBytes = (Tile::kTileRows + kTileWeightRows) * Tile::kTileK * 2;
+
+// direct/. A step is one part of the GEMV's. Volta has four times the accumulators, and no room for the tall tile.
+constexpr int kDirectTallRows = 64;
+
+constexpr int direct_short_rows(int tier) { return tier == 70 ? 24 : 32; }
+constexpr int direct_blocks_per_sm(int tier, int tile_rows) { return tier > 70 && tile_rows < kDirectTallRows ? 3 : 2; }
 
 // sm90/. A stage holds a head with the weights, then panels of rows. A row of a panel is one swizzled line.
 constexpr int kPanelK = 64, kLineBytes = 128;

@@ -9,7 +9,7 @@ bool decodes(const LayerParams& p) { return p.tokens <= kMaxDecodeTokens && p.sl
 
 struct Scratch {
   uint16_t *inner, *outputs;
-  int *ids, *sorted_slots, *sorted_tokens, *sizes, *sort;
+  int *ids, *sorted_slots, *sorted_tokens, *sizes, *starts, *sort;
   float *weights, *sorted_weights;
   int2* tile_counters;
   uint8_t* escaped_rows = nullptr;
@@ -30,6 +30,7 @@ struct Scratch {
     take(sorted_weights, slots);
     if (may_overflow(p)) take(escaped_rows, slots);
     take(sizes, p.experts);
+    take(starts, p.experts + 1);
     take(tile_counters, 1);
     take(sort, sort_scratch_ints(slots, p.experts));
   }
@@ -42,19 +43,21 @@ void sort_by_expert(const LayerParams& p, const Scratch& scratch, const Stream& 
   sort.sorted_slots = {scratch.sorted_slots};
   sort.sorted_length = p.slots();
   sort.sizes = scratch.sizes;
+  sort.starts = scratch.starts;
   sort.topk = p.topk;
   sort.slot_weights = p.ids ? p.weights : FloatView{scratch.weights};
   sort.sorted_tokens = scratch.sorted_tokens;
   sort.sorted_weights = scratch.sorted_weights;
   sort.tile_counters = scratch.tile_counters;
   sort.escaped_rows = scratch.escaped_rows;
-  sort_slots(sort, stream);
+  sort_layer_slots(sort, stream);
 }
 
 void multiply_gate_and_up(const LayerParams& p, const Scratch& scratch, const Stream& stream) {
   GemmParams gemm{p.dtype,         p.gate_up,    p.experts,       p.slots(),
                   {scratch.sizes}, p.hidden,     p.hidden_stride, scratch.sorted_tokens,
                   scratch.inner,   p.down.size_k};
+  gemm.group_starts = scratch.starts;
   gemm.tile_counter = &scratch.tile_counters->x;
   gemm.escaped_rows = scratch.escaped_rows;
   if (repays_copying_rows(problem_of(gemm), stream.device)) {
@@ -77,6 +80,7 @@ void multiply_down(const LayerParams& p, const Scratch& scratch, const Stream& s
       p.down.size_k, nullptr, scratch.outputs, p.out_stride, {scratch.sorted_slots}, scratch.sorted_weights};
   gemm.projection.bias = {};
   gemm.weights_ready = true;
+  gemm.group_starts = scratch.starts;
   gemm.tile_counter = &scratch.tile_counters->y;
   run_gemm(gemm, plan_gemm(problem_of(gemm), stream.device), stream);
 }

@@ -56,6 +56,13 @@ EX_DEVICE void store_global(void* target, uint4 v, bool valid) {
                : "memory");
 }
 
+// sm80 and later: the lines that a load brings with this hint are the first to leave L2.
+EX_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Not ld.global.nc: under dependent launch the data may be written while this kernel already runs.
 // A miss fetches its whole line. Fetching two (L2::256B) costs an H200 4% of its bandwidth, and gains an H100 little.
 #if __CUDA_ARCH__ >= 750
@@ -73,6 +80,21 @@ EX_DEVICE void store_global(void* target, uint4 v, bool valid) {
 
 // 16 bytes that this SM reads once; or `v`, without a read, if not `valid`.
 EX_DEVICE uint4 load_streaming(const void* source, bool valid = true, uint4 v = {}) { EX_LOAD_IF(EX_STREAMING); }
+
+// The same for bytes that no other SM reads either. On Hopper they then leave L2 to the code and the activations.
+EX_DEVICE uint4 load_once(const void* source, bool valid) {
+#if EX_TIER == 90
+  uint4 v{};
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0;\n"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4], %6;}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "l"(__cvta_generic_to_global(source)), "r"(static_cast<int>(valid)), "l"(evict_first_policy()));
+  return v;
+#else
+  return load_streaming(source, valid);
+#endif
+}
 
 // The same for bytes that are worth keeping in L1.
 EX_DEVICE uint4 load_cached(const void* source, bool valid = true, uint4 v = {}) { EX_LOAD_IF(""); }

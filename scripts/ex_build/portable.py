@@ -18,8 +18,8 @@ SOURCES = {
     "shared": ("portable/*.cpp", "portable/*.cu", "runtime/device.cpp", "runtime/probe.cu",
                "norm/*.cu", "rotary/*.cu", "kv_cache/*.cu", "fused/inputs.cu", "fused/rotary_cache.cu",
                "sampling/*.cu", "attention/combine.cu"),
-    "routing": ("moe/routing/*.cu", "moe/rows.cu", "moe/fetch.cu", "linear_attention/conv.cu",
-                "linear_attention/recurrent.cu"),
+    "routing": ("moe/routing/*topk.cu", "moe/routing/sort.cu", "moe/rows.cu", "moe/fetch.cu",
+                "linear_attention/conv.cu", "linear_attention/recurrent.cu"),
     "rest": ("portable/**/*.cpp", "portable/**/*.cu"),
 }  # fmt: skip
 USUAL_COREX = "/usr/local/corex"

@@ -90,8 +90,11 @@ def test_no_kernel_spills(code):
 @pytest.mark.slow
 @pytest.mark.parametrize("code", CODES)
 def test_no_gemm_splits_its_stores(code):
-    """The compiler may turn a 16-byte store into four, which only shows as lost speed."""
-    gemms = {name: used for name, used in matrix_kernels(code).items() if "gemm_" in name}
+    """The compiler may turn a 16-byte store into four, which only shows as lost speed.
+
+    A lane of the direct kernel has no more than four bytes of a gated row.
+    """
+    gemms = {name: used for name, used in matrix_kernels(code).items() if "gemm_" in name and "direct" not in name}
     assert gemms
     assert [name for name, used in gemms.items() if "STG.E" in used] == []
 

@@ -9,10 +9,11 @@
 namespace ex {
 
 // finish() gives each lane rows row() and row() + 8 of tokens token() and token() + 1, in that order: x, y, z, w.
-// Lane i + 16 has the same tokens as lane i, and rows 4 further on.
-template <typename Mma>
+// Lane i + 16 has the same tokens as lane i, and rows 4 further on. With two chains, an instruction need not wait for
+// the one before.
+template <typename Mma, int kChains = 2>
 struct GemvMma {
-  float acc[2][4] = {};  // two chains, so that one instruction need not wait for the one before
+  float acc[kChains][4] = {};
 
   static EX_DEVICE int line() { return lane_index() / 4; }
   static EX_DEVICE int run() { return lane_index() % 4; }
@@ -22,23 +23,24 @@ struct GemvMma {
   EX_DEVICE void step(uint4 low, uint4 high, uint4 x) {
     if constexpr (Mma::kTier == 75) {
       ptx::mma_m16n8k8(acc[0], low.x, high.x, x.x);
-      ptx::mma_m16n8k8(acc[1], low.y, high.y, x.y);
+      ptx::mma_m16n8k8(acc[kChains - 1], low.y, high.y, x.y);
       ptx::mma_m16n8k8(acc[0], low.z, high.z, x.z);
-      ptx::mma_m16n8k8(acc[1], low.w, high.w, x.w);
+      ptx::mma_m16n8k8(acc[kChains - 1], low.w, high.w, x.w);
     } else {
       ptx::mma_m16n8k16<typename Mma::Element>(acc[0], {low.x, high.x, low.y, high.y}, x.x, x.y);
-      ptx::mma_m16n8k16<typename Mma::Element>(acc[1], {low.z, high.z, low.w, high.w}, x.z, x.w);
+      ptx::mma_m16n8k16<typename Mma::Element>(acc[kChains - 1], {low.z, high.z, low.w, high.w}, x.z, x.w);
     }
   }
 
   EX_DEVICE float4 finish() const {
-    return {acc[0][0] + acc[1][0], acc[0][1] + acc[1][1], acc[0][2] + acc[1][2], acc[0][3] + acc[1][3]};
+    const auto total = [&](int i) { return kChains == 1 ? acc[0][i] : acc[0][i] + acc[kChains - 1][i]; };
+    return {total(0), total(1), total(2), total(3)};
   }
 };
 
 // On Volta each quad pair is one run, and finish() adds the four up.
-template <>
-struct GemvMma<Mma<70, __half>> {
+template <int kChains>
+struct GemvMma<Mma<70, __half>, kChains> {
   float acc[2][8] = {};
 
   static EX_DEVICE int line() { return lane_index() % 4 + lane_index() / 16 * 4; }

@@ -85,7 +85,7 @@ class GemvCursor {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      loaded.runs[row] = ptx::load_streaming(rows_[row] + 32 * part, valid);
+      loaded.runs[row] = ptx::load_once(rows_[row] + 32 * part, valid);
     }
     return loaded;
   }

@@ -1,16 +1,18 @@
-// The grouped GEMM on mma.sync, for Volta to Ampere and for routed [K][N] weights on Hopper. Four warps compute one
-// tile.
+// The grouped GEMM on mma.sync: for 16-bit weights from Volta to Ampere, Volta's tall groups of packed ones, and routed
+// [K][N] weights on Hopper. Four warps compute one tile.
 //
 // Every thread both loads and multiplies, and __syncthreads is the only barrier. Schedule, for each step along K:
 //   with cp.async  wait for this step's copies; barrier; start those of two steps ahead, into the stage that was just
 //                  read; multiply.
 //   without        store this step's registers to shared memory; load the next step's into them; barrier; multiply.
 //                  With a single stage, another barrier comes first.
+//   whole lines    barrier; store this step's registers; barrier; multiply, and load the next step's among the
+//   products.
 #pragma once
 
 #include "activation/overflow.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/mma/operands.cuh"
+#include "gemm/mma/whole_lines.cuh"
 #include "tile/mma.cuh"
 
 namespace ex {
@@ -26,8 +28,8 @@ struct MmaGemm {
   static constexpr int kColumnWarps = kThreads / 32 / Shape::kRowWarps;
   static constexpr int kColumnBlocks = kTileWeightRows / 16 / kColumnWarps;
   static constexpr int kRowTileBytes = Shape::kTileRows * kTileK * 2;
-  static constexpr int kStageBytes = kMmaStageBytes<Shape>, kStages = mma_stages<Shape>(Mma::kTier, F::kFormat);
-  static constexpr bool kCopiesAsync = mma_copies_async(Mma::kTier, F::kFormat), kSplitsK = Shape::kSplitsK;
+  static constexpr int kStageBytes = kMmaStageBytes<Shape>, kStages = mma_stages<Shape>(Mma::kTier);
+  static constexpr bool kCopiesAsync = mma_copies_async(Mma::kTier), kSplitsK = Shape::kSplitsK;
   static constexpr int kSharedBytes = kStages * kStageBytes;
   static_assert(kSharedBytes >= Shape::kTileRows * kTileWeightRows * 2, "the epilogue reuses the stages");
   static_assert(kColumnBlocks % 2 == 0, "a warp needs the gate and the up block of its columns");
@@ -46,25 +48,18 @@ struct MmaGemm {
   static EX_DEVICE int warp_row() { return threadIdx.x / 32 / kColumnWarps * 16; }
   static EX_DEVICE int warp_column() { return threadIdx.x / 32 % kColumnWarps * kColumnBlocks * 16; }
 
+  // `n` counts from the warp's first column.
   static EX_DEVICE auto load_weights(uint32_t tile, int n, int k) {
     if constexpr (kNMajor) {
-      return Mma::load_b_n_major(SharedTile<kTileWeightRows>{tile}, k, n);
+      return Mma::load_b_n_major(SharedTile<kTileWeightRows>{tile}, k, warp_column() + n);
     } else {
-      return Mma::load_b(SharedTile<kTileK>{tile}, n, k);
+      return Mma::load_b(SharedTile<kTileK>{tile + warp_column() * kTileK * 2}, n, k);
     }
   }
 
-  // A ragged tile multiplies only its first `row_blocks`. Calls body with that count as a type, for straight code.
-  template <int kActive = kRowBlocks, typename Body>
-  static EX_DEVICE void with_row_blocks(int row_blocks, Body body) {
-    if constexpr (kActive > 1) {
-      if (row_blocks < kActive) return with_row_blocks<kActive - 1>(row_blocks, body);
-    }
-    body(std::integral_constant<int, kActive>{});
-  }
-
-  template <int kActive>
-  static EX_DEVICE void multiply_stage(Accumulators& acc, uint32_t stage, std::integral_constant<int, kActive>) {
+  // A ragged tile multiplies only its first kActive blocks of rows. after(k) follows the products of each 16 k.
+  template <int kActive, typename After>
+  static EX_DEVICE void multiply_stage(Accumulators& acc, uint32_t stage, After after) {
 #pragma unroll
     for (int k = 0; k < kTileK; k += 16) {
       typename Mma::A a[kActive];
@@ -72,11 +67,31 @@ struct MmaGemm {
       for (int m = 0; m < kActive; ++m) a[m] = Mma::load_a(SharedTile<kTileK>{stage}, warp_row() + m * kRowStep, k);
 #pragma unroll
       for (int n = 0; n < kColumnBlocks; ++n) {
-        const auto b = load_weights(stage + kRowTileBytes, warp_column() + 16 * n, k);
+        const auto b = load_weights(stage + kRowTileBytes, 16 * n, k);
 #pragma unroll
         for (int m = 0; m < kActive; ++m) Mma::step(acc[m][n], a[m], b);
       }
+      after(k);
     }
+  }
+
+  static EX_DEVICE void multiply_whole_lines(const GemmParams& p, const PassOffsets& offsets, const GemmTile& tile,
+                                             uint32_t stage, Accumulators& acc) {
+    with_count<kRowBlocks>(ceil_div(tile.rows, kRowStep), [&](auto active) {
+      int steps = ceil_div(p.projection.size_k, kTileK);
+      WholeLineCopy<2 * active()> copy(p, offsets, tile, steps);
+#pragma unroll 1
+      do {
+        __syncthreads();
+        copy.deposit(stage, stage + kRowTileBytes);
+        const bool goes_on = --steps > 0;
+        __syncthreads();
+        multiply_stage<active()>(acc, stage, [&](int k) {
+          if (k == 0) copy.fetch_weights(goes_on);
+          if (k == 16) copy.fetch_rows(goes_on);
+        });
+      } while (steps > 0);
+    });
   }
 
   static EX_DEVICE void multiply(const GemmParams& p, const GemmTile& tile, uint32_t shared, Accumulators& acc) {
@@ -105,13 +120,13 @@ struct MmaGemm {
         ptx::wait_for_copies<kStages - 2>();
         __syncthreads();
         start_copies(k + kAhead);
-        with_row_blocks(row_blocks, [&](auto active) { multiply_stage(acc, stage(k), active); });
+        with_count<kRowBlocks>(row_blocks, [&](auto active) { multiply_stage<active()>(acc, stage(k), [](int) {}); });
       }
       ptx::wait_for_copies<0>();
     } else {
       x.fetch(projection, first);
       w.fetch(projection, first);
-      with_row_blocks(row_blocks, [&](auto active) {
+      with_count<kRowBlocks>(row_blocks, [&](auto active) {
 #pragma unroll 1
         for (int k = first; k < projection.size_k; k += kTileK) {
           if constexpr (kStages == 1) __syncthreads();
@@ -124,7 +139,7 @@ struct MmaGemm {
             if constexpr (!F::kPacked) w.clear_tail(projection, k, stage(k) + kRowTileBytes);
           }
           __syncthreads();
-          multiply_stage(acc, stage(k), active);
+          multiply_stage<active()>(acc, stage(k), [](int) {});
         }
       });
     }
@@ -182,7 +197,7 @@ struct MmaGemm {
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
       scales[i / 2][i % 2] = row_scale(p, tile, warp_row() + i / 2 * kRowStep + Mma::row(i % 2));
     }
-    const int own_target = target_row(p, tile, own_row + chunk * kPassRows);
+    const int own_target = target_row(p, tile, Mma::staged_row(own_row + chunk * kPassRows));
     static_assert(Shape::kTileRows <= kThreads, "or there would be more passes than a row has threads");
     __syncthreads();
 #pragma unroll
@@ -198,7 +213,7 @@ struct MmaGemm {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           if (kScaled) pairs[i] = pack_pair<T>(block[2 * i] * scales[m][i % 2], block[2 * i + 1] * scales[m][i % 2]);
-          const uint32_t place = staging.block_chunk(first_row, first_column, Mma::row(i % 2), i / 2);
+          const uint32_t place = staging.block_chunk(first_row, first_column, Mma::staged_row(Mma::row(i % 2)), i / 2);
           ptx::store_shared(place + Mma::column(0) * 2, pairs[i]);
         }
       };
@@ -233,27 +248,23 @@ struct MmaGemm {
 
 template <typename Mma, typename Shape, typename F, bool kNMajor>
 __global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
-    gemm_mma_kernel(const GemmParams p, const int column_tiles) {
+    gemm_mma_kernel(const __grid_constant__ GemmParams p, const int column_tiles,
+                    const __grid_constant__ PassOffsets offsets) {
   if constexpr (builds_tier(Mma::kTier) && (kNMajor || EX_TIER != 90)) {
     using Gemm = MmaGemm<Mma, Shape, F, kNMajor>;
     extern __shared__ __align__(128) uint8_t stages[];
     if (p.counts) ptx::begin_kernel();
     GemmTile tile;
-    const TileGrid grid = Gemm::grid(column_tiles);
-    TileWalk walk;
-    walk.skip_towards(p, grid, blockIdx.x);
-    if (!walk.find(p, grid, blockIdx.x, tile)) return;
+    if (!find_own_tile(p, Gemm::grid(column_tiles), tile)) return;
     ptx::begin_kernel();  // a dense GEMM's tile is found ahead of this, and each block has one
     typename Gemm::Accumulators acc = {};
-    if constexpr (Mma::kTier == 70) {  // Volta's fragments leave no register to hold the tile through the loop
-      __shared__ GemmTile parked;
-      if (threadIdx.x == 0) parked = tile;
-      Gemm::multiply(p, tile, ptx::shared_address(stages), acc);
-      __syncthreads();
-      tile = parked;
+    const ParkedTile parked(tile);
+    if constexpr (std::is_same_v<Shape, WholeLineTile>) {
+      Gemm::multiply_whole_lines(p, offsets, tile, ptx::shared_address(stages), acc);
     } else {
       Gemm::multiply(p, tile, ptx::shared_address(stages), acc);
     }
+    tile = parked.tile();
     if (F::kHasGlobalScales || p.projection.bias.data) Gemm::scale_and_add_bias(p.projection, tile, acc);
     if (Gemm::kSplitsK && gridDim.y > 1) return Gemm::store_partial(p, tile, acc);
     if constexpr (kNMajor) {

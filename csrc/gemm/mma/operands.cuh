@@ -132,8 +132,8 @@ struct OperandCopy {
   }
 };
 
-// Packed weights: each thread fetches one row's codes, and unpacks them as it deposits. Past K they read as zeros.
-// A row past the edge borrows the last row, which saves predicates.
+// Packed weights, on Volta: each thread fetches one row's codes, and unpacks them as it deposits. Past K they read as
+// zeros. A row past the edge borrows the last row, which saves predicates.
 template <typename T, typename F, int kTileK>
 struct PackedCopy {
   static constexpr int kSlices = kTileK / 32, kRuns = 32 / F::kRunK;  // a slice of 32 k has one scale

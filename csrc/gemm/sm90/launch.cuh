@@ -10,14 +10,15 @@ template <typename Form>
 void launch_sm90(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
   const Device& device = stream.device;
   const int columns = tile_columns(p.projection) * plan.cluster * Form::kWeightRows / kTileWeightRows;
-  const int band = p.counts || kIsWide<Form> ? 8 : 16, panel_rows = round_up(plan.tile_rows, plan.box_rows);
-  const Sm90Schedule schedule{{plan.tile_rows, Form::kRowStep, ceil_div(p.projection.columns, columns), band},
+  const int panel_rows = round_up(plan.tile_rows, plan.box_rows);
+  const Sm90Schedule schedule{{plan.tile_rows, Form::kRowStep, ceil_div(p.projection.columns, columns), plan.band},
                               plan.cluster,
                               plan.box_rows,
                               panel_rows * kLineBytes,
                               sm90_stage_bytes(p.projection.format, Form::kWeightRows, panel_rows),
                               plan.stages,
-                              plan.prefetch_k};
+                              plan.prefetch_k,
+                              plan.streams_weights};
   Sm90Maps maps = weight_maps(p, Form::kWeightRows, mean_rows(problem_of(p)) <= kPlainMaxRows, device);
   const TensorMapDim k{p.projection.size_k, p.x_stride, kPanelK}, rows{p.rows, p.x_stride, plan.box_rows};
   if (!p.source_rows) {

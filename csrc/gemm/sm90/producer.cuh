@@ -37,6 +37,8 @@ struct Sm90Producer {
       if constexpr (kIsNMajor<Form>) {
         ptx::copy_box(address, maps.weights, barrier, column, k, 0, 0);
         ptx::copy_box(address + kWeightBytes / 2, maps.weights, barrier, column + 64, k, 0, 0);
+      } else if (!kIsFlipped<Form> && to.schedule.streams_weights) {
+        ptx::stream_box(address, maps.weights, barrier, k, column, 0, tile.group);
       } else {
         ptx::copy_box(address, maps.weights, barrier, k, column, 0, tile.group);
       }

@@ -82,12 +82,13 @@ constexpr bool kIsShort = Form::kMaxRows == kShortPackedMaxRows;
 
 struct Sm90Schedule {
   TileGrid grid;  // its column tiles are `cluster` tiles wide, and twice that if consumers share columns
-  int cluster;    // blocks that share their rows by multicast: 1 or 2
+  int cluster;    // blocks with the same rows: 1 or 2
   int box_rows;   // in one tensor copy of the rows
   int panel_bytes;
   int stage_bytes;
   int stages;
   int prefetch_k;
+  bool streams_weights;
 
   // In this order: the barriers, the queue of tiles, each stage's tile, each consumer's row table, its two epilogue
   // buffers, the stages.

@@ -53,6 +53,7 @@ struct SortParams {
   // For the fused layer: each sorted row's token and routing weight.
   int topk = 1;
   FloatView slot_weights;
+  int* starts = nullptr;  // of each expert, and then the end
   int* sorted_tokens = nullptr;
   float* sorted_weights = nullptr;
   uint8_t* escaped_rows = nullptr;  // zeroed here, for each row
@@ -61,5 +62,8 @@ struct SortParams {
 
 int64_t sort_scratch_ints(int slots, int experts);
 void sort_slots(const SortParams& params, const Stream& stream);
+
+// The same with just the fused layer's outputs, for contiguous ids and at least one slot.
+void sort_layer_slots(const SortParams& params, const Stream& stream);
 
 }  // namespace ex

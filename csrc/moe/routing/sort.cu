@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/numeric.cuh"
+#include "moe/routing/peers.cuh"
 #include "moe/routing/routing.h"
 #include "ptx/arch.cuh"
 #include "runtime/launch.cuh"
@@ -60,16 +61,6 @@ EX_DEVICE void find_starts(const SortParams& p, const int* sizes, int* starts) {
   if (lane_index() == 31) starts[p.experts] = start;
 }
 
-// The lanes with this lane's expert. A vote for each bit, because match.any takes a turn for each distinct value.
-EX_DEVICE unsigned lanes_with(int expert, int experts) {
-  unsigned peers = lanes_where(expert >= 0);
-  for (int bit = 1; bit < experts; bit *= 2) {
-    const unsigned set = lanes_where(expert & bit);
-    peers &= expert & bit ? set : ~set;
-  }
-  return peers;
-}
-
 // By one warp. placed[e] counts the slots of expert e that come before.
 EX_DEVICE void place_slots(const SortParams& p, SlotRun run, const int* starts, int* placed) {
   for (int first = run.first; first < run.end; first += 32) {
@@ -106,6 +97,7 @@ EX_DEVICE void describe_experts(const SortParams& p, const int* sizes, const int
     if (p.sizes) p.sizes[expert] = sizes[expert];
     if (p.ends) p.ends[expert] = starts[expert + 1];
   }
+  for (int expert = thread; p.starts && expert <= p.experts; expert += threads) p.starts[expert] = starts[expert];
   for (int row = total + thread; row < p.sorted_length; row += threads) p.sorted_slots.set(row, p.filler);
   if (p.tile_counters && thread == 0) *p.tile_counters = {};
   if (!p.padded_total) return;

@@ -23,7 +23,7 @@ struct Choices {
 
   // Takes the best of the lanes' offers as choice `rank`; the lowest id wins a tie. Returns its id.
   EX_DEVICE int elect(int rank, uint32_t& key, int id) {
-#ifdef EX_PORTABLE  // one chain of shuffles, and not two in a row
+#if defined(EX_PORTABLE) || __CUDA_ARCH__ < 800  // one chain of shuffles, and not two in a row
     const uint64_t offer = warp_max_by_shuffles(uint64_t{key} << 32 | static_cast<uint32_t>(~id));
     const uint32_t best = offer >> 32;
     const int winner = ~static_cast<uint32_t>(offer);

@@ -37,7 +37,7 @@ def test_every_plan_fits_its_card(card, format, rows, columns, runs, groups, var
     assert min(plan["blocks"], plan["stages"], plan["splits"]) >= 1
     assert plan["blocks"] % plan["cluster"] == 0
     assert 0 < plan["columns"] <= columns
-    assert card == "H100" or plan["kernel"] in ("gemv", "mma")
+    assert card == "H100" or plan["kernel"] in ("gemv", "mma", "direct")
     if plan["kernel"] == "sm90 split":
         assert plan["splits"] <= 8
         assert plan["blocks"] // plan["splits"] * plan["tile_rows"] * plan["tile_columns"] >= rows * plan["columns"]
@@ -66,7 +66,8 @@ def test_no_count_of_rows_leaves_most_sms_idle(card, format):
 def test_taller_groups_get_taller_tiles(card, format):
     tiles = [plan_of(card, format, 128 * mean, 768, 2048, groups=128)["tile_rows"] for mean in (2, 16, 64, 512)]
     assert tiles == sorted(tiles)
-    assert tiles[0] <= 32 < 128 <= tiles[-1]
+    assert tiles[0] <= 32
+    assert tiles[-1] >= (64 if card == "T4" and format != "plain" else 128)
 
 
 @each_card
@@ -77,6 +78,21 @@ def test_few_tokens_take_one_wave_with_enough_threads_to_route(card, format, tok
         plan = plan_of(card, format, tokens, columns, k, groups=8 * tokens, gated=gated, few_tokens=True)
         assert plan["blocks"] <= CARDS[card][0]
         assert 4 <= plan["teams"] * plan["splits"] <= (12 if card == "V100" else 16)
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_packed_weights_skip_shared_memory_and_leave_a_t4_two_blocks(format):
+    for mean in (2, 16, 64, 512):
+        plan = plan_of("T4", format, 128 * mean, 768, 2048, groups=128)
+        assert plan["kernel"] == "direct"
+        assert 2 * plan["shared_bytes"] <= CARDS["T4"][1] * 1024
+        kernel = plan_of("V100", format, 128 * mean, 768, 2048, groups=128)["kernel"]
+        assert kernel == ("direct" if mean <= 16 else "mma")
+
+
+def test_hoppers_blocks_gather_only_tall_groups_in_pairs():
+    plans = [plan_of("H100", "plain", 128 * mean, 768, 2048, groups=128, gated=True) for mean in (32, 256, 1024)]
+    assert [plan["cluster"] for plan in plans] == [1, 1, 2]
 
 
 def test_a_few_columns_past_a_whole_wave_get_their_own_launch():

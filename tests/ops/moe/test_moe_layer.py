@@ -73,9 +73,9 @@ def test_gathering_blocks_claim_more_tiles_than_their_queue_holds(hopper):
 
 
 @pytest.mark.parametrize("width", [33, pytest.param(264, marks=pytest.mark.sanitize), 1024, 1032])
-@pytest.mark.parametrize("inner", [2048, 2056])
+@pytest.mark.parametrize("inner", [1080, 2048, 6152])
 def test_wide_experts_with_tall_groups(cuda, width, inner):
-    """Hopper copies their rows into sorted order first. Here those are strided, and some slots are skipped."""
+    """Hopper's blocks gather their rows in pairs, or copy the widest's into order first. Some slots are skipped."""
     make = Maker(cuda, matrix_dtypes(cuda)[-1])
     hidden, _, w13, w2 = make_layer(make, 1602, 4, width, inner)
     weights, ids = make.normal(801, 2, dtype=torch.float32).abs(), make.integers(-1, 5, 801, 2)
@@ -96,9 +96,24 @@ def test_each_width_of_the_router(make, tokens, topk, experts):
     assert_layer(make, tokens, topk, experts, 40, 24, renormalize=experts % 2 == 0)
 
 
-@pytest.mark.parametrize("tokens", [511, 512, 513, 3000])
+@pytest.mark.parametrize("tokens", [128, 129, 513, 1024, 1025, 3000])
 def test_each_length_of_the_sort(make, tokens):
     assert_layer(make, tokens, 8, 24, 40, 24)
+
+
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=["int32", "int64"])
+@pytest.mark.parametrize(
+    ("tokens", "experts"),
+    [(20, 65), pytest.param(600, 70, marks=pytest.mark.sanitize), (300, 1024), (300, 1025), (2100, 97), (2100, 4096)],
+)
+def test_many_groups_of_which_some_are_empty_and_some_tall(cuda, tokens, experts, index):
+    """Up to sm80 a block then finds its tile from the groups' starts. Some slots are skipped."""
+    make = Maker(cuda)
+    hidden, _, w13, w2 = make_layer(make, tokens, experts, 136, 72)
+    ids = make.integers(-1, experts + 1, tokens, 4)
+    ids[ids % 5 == 3] = experts - 1
+    ids[ids % 7 == 2] = 33
+    assert_experts(hidden, make.normal(tokens, 4, dtype=torch.float32).abs(), ids.to(index), w13, w2)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 40])

@@ -74,6 +74,11 @@ def test_each_kernel(cuda, scheme):
     assert_layer(make, (scheme, scheme), 352, 160, (1, 8, 24, 96, 600), 4, **GPT_OSS, **biases(make, 352, 160, 4))
 
 
+@each_scheme()
+def test_many_experts(cuda, scheme):
+    assert_layer(Maker(cuda), (scheme, scheme), 160, 96, (20, 100, 700, 2500), 80)
+
+
 def test_the_sizes_of_gpt_oss(cuda):
     make, schemes = Maker(cuda, matrix_dtypes(cuda)[:2][-1]), [Scheme("mxfp4")] * 2
     assert_layer(make, schemes, 2880, 2880, (1, 8, 64, 600), 4, **GPT_OSS, **biases(make, 2880, 2880, 4))
