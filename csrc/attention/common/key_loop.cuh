@@ -70,7 +70,9 @@ class KeyLoop {
     const bool has_rows = kEager || first_row < work_.rows;
 #pragma unroll 1
     for (; key_ < work_.key_end; key_ += Shape::kKeyStep) {
-      float scores[kRowBlocks][kKeyBlocks][8];
+      Scores scores;
+      // Left undefined for a warp without rows, they would hold their registers from tile to tile.
+      if constexpr (kRowBlocks > 1 && !kAsync) clear(scores);
       finish(keys_);
       if constexpr (!kEager) start_values(key_);
       if (has_rows) multiply_keys(scores, queries);
@@ -80,7 +82,7 @@ class KeyLoop {
       next_place_ = locate(key_ + 2 * Shape::kKeyStep);
       if (!has_rows) continue;
       if constexpr (Shape::kSlices > 1 && Shape::kSharingWarps == 1) Shape::add_slices(scores[0]);
-      adjust(scores, first_row, is_edge_tile(work_, key_, Shape::kKeys));
+      adjust(scores, first_row);
       weigh(scores);
       if constexpr (kEager) finish(values_);
       add_values(scores);
@@ -116,10 +118,17 @@ class KeyLoop {
     }
   }
 
-  EX_DEVICE void adjust(Scores& scores, int first_row, bool is_edge) const {
+  EX_DEVICE void adjust(Scores& scores, int first_row) const {
+    const bool is_edge = is_edge_tile(work_, key_, Shape::kKeys);
+    if constexpr (kRowBlocks > 1 && !kAsync) {  // no register is free for what the rare path would work out ahead
+      static_assert(Shape::kSlices == 1);
+      if (__builtin_expect(!is_edge && params_.scoring.plain, 1)) return;
+      first_row = ptx::fresh_thread_index() / 32 * kRowBlocks * 16;
+    }
 #pragma unroll
-    for (int m = 0; m < kRowBlocks; ++m)
+    for (int m = 0; m < kRowBlocks; ++m) {
       adjust_scores<Mma>(scores[m], params_, work_, first_row + m * 16, key_, is_edge);
+    }
   }
 
   EX_DEVICE void weigh(Scores& scores) {
@@ -152,9 +161,13 @@ class KeyLoop {
     synchronize();
   }
 
-  EX_DEVICE void multiply_keys(Scores& scores, QueryTile queries) const {
+  static EX_DEVICE void clear(Scores& scores) {
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) for_each_accumulator(scores[m], [](int, int, float& score) { score = 0; });
+  }
+
+  EX_DEVICE void multiply_keys(Scores& scores, QueryTile queries) const {
+    clear(scores);
     if constexpr (Shape::kSlices > 1 && Shape::kSharingWarps > 1) {
 #pragma unroll 1
       for (int slice = 0; slice < Shape::kSlices; ++slice) {

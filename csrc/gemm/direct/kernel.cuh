@@ -87,7 +87,9 @@ class DirectGemm {
 #pragma unroll
     for (int i = 0; i < 4; ++i) unpack_run(pairs[i / 2].template unpacker<T>(i % 2), pairs[i / 2].runs[i % 2], rows[i]);
 #pragma unroll
-    for (int j = 0; j < F::kPairs; ++j) {
+    for (int turn = 0; turn < F::kPairs; ++turn) {
+      // E2M1's chunks 0 and 2 share steps of their unpacking, which would otherwise wait in registers.
+      const int j = F::kBits == 4 && !F::kHasZeros ? turn / 2 + turn % 2 * 2 : turn;
 #pragma unroll
       for (int block = 0; block < kActive; ++block) {
         const uint4 x = ptx::load_shared(own_chunk + block * Tokens::kBlockBytes + j * Tokens::kChunkBytes);

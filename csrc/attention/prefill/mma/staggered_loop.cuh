@@ -47,10 +47,7 @@ class StaggeredKeyLoop : public KeyLoop<Shape> {
       typename Base::Scores scores = {};
       if (has_rows) {
         this->multiply_keys(scores, queries);
-        const bool is_edge = is_edge_tile(work_, key_, Shape::kKeys);
-        if (__builtin_expect(is_edge || !params_.scoring.plain, 0)) {
-          this->adjust(scores, ptx::fresh_thread_index() / 32 * Shape::kWarpRows, is_edge);
-        }
+        this->adjust(scores, first_row);
         if (!late) this->weigh(scores);
       }
       __syncthreads();
