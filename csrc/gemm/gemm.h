@@ -2,7 +2,7 @@
 // weights.
 //
 // All rows are 16-byte aligned and padded with zeros to whole 16-byte chunks. Output rows are written in whole
-// chunks too; past `columns` they hold products with zero weights.
+// chunks too; past `columns` they hold products with zero weights, or with the last row of packed ones.
 #pragma once
 
 #include "activation/gating.h"
@@ -52,7 +52,7 @@ struct GemmParams {
   const float* row_scales = nullptr;  // applied in fp32
   uint8_t* escaped_rows = nullptr;    // optional, and zero; a gated product marks rows with an escape (overflow.cuh)
 
-  // The kernel just ahead in the stream writes neither the weights nor the counts, so they may be read before it ends.
+  // The kernel just ahead in the stream writes no weights, counts or starts, so they may be read before it ends.
   bool weights_ready = false;
   const int* group_starts = nullptr;  // optional: the counts' running sum, from 0 to their total
   int* tile_counter = nullptr;    // optional, and zero; with it, persistent blocks take the next tile as they come free

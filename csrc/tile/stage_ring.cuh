@@ -27,7 +27,7 @@ struct StageRing : Layout {
   EX_DEVICE void wait_until_full() const { ptx::mbarrier_wait(this->full(stage), phase); }
   EX_DEVICE void wait_until_empty() const { ptx::mbarrier_wait(this->empty(stage), phase ^ 1); }
 
-  // By each reading warp. In a cluster of two, both producers write to the stage.
+  // By each reading warp. In a cluster of two, both producers wait for it.
   EX_DEVICE void release(int which) const {
     if (this->cluster() == 1) {
       if (lane_index() == 0) ptx::mbarrier_arrive(this->empty(which));

@@ -38,7 +38,7 @@ struct GemvMma {
   }
 };
 
-// On Volta each quad pair is one run, and finish() adds the four up.
+// On Volta each quad pair is one run, and finish() adds the four up. The halves of the rows are always two chains.
 template <int kChains>
 struct GemvMma<Mma<70, __half>, kChains> {
   float acc[2][8] = {};

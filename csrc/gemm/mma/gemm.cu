@@ -33,6 +33,8 @@ void mma_gemm(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
     if constexpr (Mma::kTier == 70) {
       dispatch_packed(p.projection.format,
                       [&](auto format) { launch_tiles<Mma, TallTile, decltype(format), false>(p, plan, stream); });
+    } else {
+      throw std::logic_error("after Volta, packed weights are the direct kernel's");
     }
   });
 }

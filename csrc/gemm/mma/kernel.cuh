@@ -6,8 +6,7 @@
 //                  read; multiply.
 //   without        store this step's registers to shared memory; load the next step's into them; barrier; multiply.
 //                  With a single stage, another barrier comes first.
-//   whole lines    barrier; store this step's registers; barrier; multiply, and load the next step's among the
-//   products.
+//   whole lines    barrier; store this step's registers; barrier; multiply, with the next step's loads in between.
 #pragma once
 
 #include "activation/overflow.cuh"
