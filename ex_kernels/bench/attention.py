@@ -107,9 +107,9 @@ def attention_case(
     return Case(size, 4 * visible_pairs * heads.query * heads.size, over(sets, _ours), peers(widened))
 
 
-def on_backend(backend: SDPBackend, call: Callable[[Attention], Tensor], batch: Attention) -> Tensor:
+def on_backend(backend: SDPBackend, call: Callable[..., Tensor], *inputs: object) -> Tensor:
     with sdpa_kernel(backend):
-        return call(batch)
+        return call(*inputs)
 
 
 def dense_copy(cache: Tensor, tables: Tensor | None, length: int) -> Tensor:
@@ -127,10 +127,7 @@ def decode_forms(like: Tensor) -> dict[str, DenseDecode]:
     def grouped(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return functional.scaled_dot_product_attention(query.unsqueeze(2), key, value, enable_gqa=True)
 
-    def flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            return grouped(query, key, value)
-
+    flash = partial(on_backend, SDPBackend.FLASH_ATTENTION, grouped)
     return {"folded": folded, "grouped": grouped, "flash": flash} if capability(like) >= (8, 0) else {"folded": folded}
 
 
