@@ -73,7 +73,7 @@ def test_gathering_blocks_claim_more_tiles_than_their_queue_holds(hopper):
 
 
 @pytest.mark.parametrize("width", [33, pytest.param(264, marks=pytest.mark.sanitize), 1024, 1032])
-@pytest.mark.parametrize("inner", [1080, 2048, 6152])
+@pytest.mark.parametrize("inner", [1080, 2048, 2056, 6152])
 def test_wide_experts_with_tall_groups(cuda, width, inner):
     """Hopper's blocks gather their rows in pairs, or copy the widest's into order first. Some slots are skipped."""
     make = Maker(cuda, matrix_dtypes(cuda)[-1])
@@ -96,7 +96,7 @@ def test_each_width_of_the_router(make, tokens, topk, experts):
     assert_layer(make, tokens, topk, experts, 40, 24, renormalize=experts % 2 == 0)
 
 
-@pytest.mark.parametrize("tokens", [128, 129, 513, 1024, 1025, 3000])
+@pytest.mark.parametrize("tokens", [128, 129, 511, 512, 513, 1024, 1025, 3000])
 def test_each_length_of_the_sort(make, tokens):
     assert_layer(make, tokens, 8, 24, 40, 24)
 
