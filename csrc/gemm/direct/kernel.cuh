@@ -34,7 +34,8 @@ class DirectGemm {
     const int steps = (blockIdx.y + 1) * all_steps / gridDim.y - first_step;
     const int k = w.size_k - (all_steps - first_step) * kStepK + Product::run() * F::kRunK;
     Weights weights(w, tile.group, {w, tile.column_tile, Product::line()}, k);
-    weights.fetch(w.scaling, k >= 0);
+    typename Weights::Step held[2];
+    weights.fetch(held[0], w.scaling, k >= 0);
     if (p.weights_ready) ptx::begin_kernel();
     Tokens tokens(p, tile, first_loaded_row() + Product::line(), k);
     const bool loads_tokens = first_loaded_row() < tile.rows;
@@ -45,7 +46,8 @@ class DirectGemm {
     const ParkedTile parked(tile);
     Accumulators acc;
     with_count<kTileRows / kRowStep>(ceil_div(tile.rows, kRowStep), [&](auto row_steps) {
-      multiply<row_steps() * kLoads>(w.scaling, weights, tokens, loads_tokens, steps, ptx::shared_address(shared), acc);
+      multiply<row_steps() * kLoads>(w.scaling, weights, held, tokens, loads_tokens, steps, ptx::shared_address(shared),
+                                     acc);
     });
     __syncthreads();
     reinterpret_cast<int*>(shared)[threadIdx.x] = word;
@@ -63,26 +65,28 @@ class DirectGemm {
 
   static EX_DEVICE int first_loaded_row() { return threadIdx.x / 32 * kLoads * 8; }
 
+  // Steps use the stages, and the two sets of registers in `held`, in turn.
   template <int kActive>
-  static EX_DEVICE void multiply(const Scaling& scaling, Weights& weights, Tokens& tokens, bool loads_tokens, int steps,
-                                 uint32_t stages, Accumulators& acc) {
-    const uint32_t own_chunk = stages + lane_index() * 16;
-    int stage = 0;  // as an offset
-#pragma unroll 1
-    do {
-      if (loads_tokens) tokens.deposit(own_chunk + stage + first_loaded_row() / 8 * Tokens::kBlockBytes);
-      const Weights current = weights;
+  static EX_DEVICE void multiply(const Scaling& scaling, Weights& weights, typename Weights::Step (&held)[2],
+                                 Tokens& tokens, bool loads_tokens, int steps, uint32_t stages, Accumulators& acc) {
+    const auto step = [&](int turn) {
+      const uint32_t own_chunk = stages + lane_index() * 16 + turn * kBlocks * Tokens::kBlockBytes;
+      if (loads_tokens) tokens.deposit(own_chunk + first_loaded_row() / 8 * Tokens::kBlockBytes);
+      __syncwarp();  // or ptxas starts some loads ahead of the wait for the last ones, which then waits for them too
       const bool goes_on = --steps > 0;
-      weights.fetch(scaling, goes_on);
+      weights.fetch(held[1 - turn], scaling, goes_on);
       tokens.fetch(goes_on && loads_tokens);
       __syncthreads();
-      multiply_step<kActive>(current.pairs, own_chunk + stage, acc);
-      stage ^= kBlocks * Tokens::kBlockBytes;
-    } while (steps > 0);
+      multiply_step<kActive>(held[turn], own_chunk, acc);
+      return goes_on;
+    };
+#pragma unroll 1
+    while (step(0) && step(1)) {
+    }
   }
 
   template <int kActive>
-  static EX_DEVICE void multiply_step(const WeightPart<F> (&pairs)[2], uint32_t own_chunk, Accumulators& acc) {
+  static EX_DEVICE void multiply_step(const typename Weights::Step& pairs, uint32_t own_chunk, Accumulators& acc) {
     uint4 rows[4][F::kPairs];
 #pragma unroll
     for (int i = 0; i < 4; ++i) unpack_run(pairs[i / 2].template unpacker<T>(i % 2), pairs[i / 2].runs[i % 2], rows[i]);

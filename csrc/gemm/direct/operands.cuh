@@ -25,7 +25,7 @@ struct LaneColumns {
 template <typename F>
 class LaneWeights {
  public:
-  WeightPart<F> pairs[2];
+  using Step = WeightPart<F>[2];
 
   // `k` is where this lane's first run begins, which may be ahead of the row.
   EX_DEVICE LaneWeights(const Projection& w, int group, LaneColumns own, int k)
@@ -39,8 +39,9 @@ class LaneWeights {
     }
   }
 
-  // Unless it is valid, the registers keep their values.
-  EX_DEVICE void fetch(const Scaling& scaling, bool valid) {
+  // Unless it is valid, they are zero.
+  EX_DEVICE void fetch(Step& pairs, const Scaling& scaling, bool valid) {
+    pairs[0] = pairs[1] = {};
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       uint4& run = pairs[row / 2].runs[row % 2];
