@@ -47,8 +47,7 @@ void run_gemm(GemmParams p, GemmPlan plan, const Stream& stream) {
     run_gemm(p, plan, stream);
     return run_gemm(rest, plan_gemm(problem_of(rest), stream.device), stream);
   }
-  // Spare tiles would outnumber the real ones, or spread a single wave unevenly over the SMs.
-  if (p.rows < p.groups || p.groups <= kFewGroups) p.group_starts = nullptr;
+  if (!plan.reads_starts) p.group_starts = nullptr;
   if (!plan.claims_tiles) p.tile_counter = nullptr;
   switch (plan.kernel) {
     case GemmKernel::kGemv:
@@ -58,6 +57,8 @@ void run_gemm(GemmParams p, GemmPlan plan, const Stream& stream) {
       plan.kernel == GemmKernel::kDirect ? direct_gemm(p, plan, stream) : mma_gemm(p, plan, stream);
       if (plan.splits > 1) add_splits(p, plan.splits, stream);
       return;
+    case GemmKernel::kMmaPair:
+      return mma_pair_gemm(p, plan, stream);
     case GemmKernel::kSm90Split:
       return split_sm90_gemm(p, plan, stream);
     case GemmKernel::kSm90Plain:

@@ -85,6 +85,7 @@ void add_splits(const GemmParams& params, int splits, const Stream& stream);
 void dense_gemv(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void direct_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void mma_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
+void mma_pair_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void split_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void plain_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);
 void flipped_sm90_gemm(const GemmParams& params, const GemmPlan& plan, const Stream& stream);

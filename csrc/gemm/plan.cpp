@@ -6,9 +6,14 @@ namespace {
 constexpr int kMinSplitK = 512;
 constexpr int kMostShortMean = 40;  // of the direct kernel's groups: two short tiles for some beat a tall one for all
 
+// If as many groups as possible have rows.
+int64_t least_tall_row_tiles(const GemmProblem& p) {
+  return std::max(std::min(p.groups, p.rows), ceil_div(p.rows, TallTile::kTileRows));
+}
+
 bool prefers_short_tiles(const GemmProblem& p, const Device& device) {
   const int groups = std::min(p.groups, p.rows);
-  const int64_t tall_tiles = int64_t{std::max(groups, ceil_div(p.rows, TallTile::kTileRows))} * column_tiles(p);
+  const int64_t tall_tiles = least_tall_row_tiles(p) * column_tiles(p);
   // Routed groups differ in size, so their mean must leave some room.
   return p.rows / groups <= (p.routed ? 24 : ShortTile::kTileRows) || 2 * tall_tiles <= device.sm_count;
 }
@@ -46,6 +51,29 @@ GemmPlan plan_mma(const GemmProblem& p, const Device& device) {
   }
   plan.blocks = tiles * plan.splits;
   return plan;
+}
+
+// A pair is about a tenth faster, so it must neither leave SMs idle nor add an empty tile to a few.
+bool prefers_pairs(const GemmProblem& p, const Device& device) {
+  if (device.tier != Tier::kSm75 || p.n_major || p.format != Format::kPlain) return false;
+  const int columns = column_tiles(p);
+  return least_tall_row_tiles(p) * columns > device.sm_count && (columns % 2 == 0 || columns > 8);
+}
+
+GemmPlan plan_pairs(const GemmProblem& p) {
+  GemmPlan plan{GemmKernel::kMmaPair, TallTile::kTileRows};
+  plan.shared_bytes = kPairSharedBytes;
+  plan.blocks = most_row_tiles(p, plan.tile_rows) * ceil_div(column_tiles(p), 2);
+  return plan;
+}
+
+// For the kernels on mma.sync, where a block has one tile or pair.
+GemmPlan choose_warp_tiles(const GemmProblem& p, const Device& device) {
+  const bool packed = p.format != Format::kPlain;
+  if (prefers_short_tiles(p, device)) return packed ? plan_direct(p, device) : plan_mma<ShortTile>(p, device);
+  // Volta's short direct tile would unpack tall groups' weights four times as often as TallTile does.
+  if (packed && (device.tier != Tier::kSm70 || mean_rows(p) <= kMostShortMean)) return plan_direct(p, device);
+  return prefers_pairs(p, device) ? plan_pairs(p) : plan_mma<TallTile>(p, device);
 }
 
 }  // namespace
@@ -93,11 +121,10 @@ GemmPlan plan_gemm(const GemmProblem& p, const Device& device) {
   if (!p.routed && !p.n_major && p.rows <= kGemvRows) return plan_gemv(p, device);
   if (hopper && !p.routed) return plan_sm90_dense(p, device);
   if (hopper && !p.n_major) return plan_sm90_groups(p, device);
-  const bool packed = p.format != Format::kPlain;
-  if (prefers_short_tiles(p, device)) return packed ? plan_direct(p, device) : plan_mma<ShortTile>(p, device);
-  // Volta's short direct tile would unpack tall groups' weights four times as often as TallTile does.
-  if (packed && (device.tier != Tier::kSm70 || mean_rows(p) <= kMostShortMean)) return plan_direct(p, device);
-  return device.tier == Tier::kSm75 && !p.n_major ? plan_mma<WholeLineTile>(p, device) : plan_mma<TallTile>(p, device);
+  GemmPlan plan = choose_warp_tiles(p, device);
+  // Else spare tiles would outnumber the real ones, or spread a single wave unevenly over the SMs.
+  plan.reads_starts = p.rows >= p.groups && p.groups > kFewGroups;
+  return plan;
 }
 
 }  // namespace ex

@@ -30,6 +30,7 @@ enum class GemmKernel {
   kGemv,
   kDirect,
   kMma,
+  kMmaPair,
   kSm90Split,
   kSm90Plain,
   kSm90Flipped,
@@ -38,9 +39,9 @@ enum class GemmKernel {
   kSm90ShortPacked
 };
 
-constexpr const char* kGemmKernelNames[] = {"gemv",       "direct",      "mma",
-                                            "sm90 split", "sm90 plain",  "sm90 flipped",
-                                            "sm90 wide",  "sm90 packed", "sm90 short packed"};
+constexpr const char* kGemmKernelNames[] = {"gemv",        "direct",           "mma",          "mma pair",
+                                            "sm90 split",  "sm90 plain",       "sm90 flipped", "sm90 wide",
+                                            "sm90 packed", "sm90 short packed"};
 
 struct GemmPlan {
   GemmKernel kernel;
@@ -53,6 +54,8 @@ struct GemmPlan {
   int blocks_per_sm = 1;  // of the split kernel
   int shared_bytes = 0;
   int prefetch_k = 0;  // how much of a block's first weights goes to L2 while the kernel ahead runs
+
+  bool reads_starts = false;  // a block finds its only tile from the groups' starts, if it gets them
 
   // The GEMV.
   int teams = 0;  // in a block

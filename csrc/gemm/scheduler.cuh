@@ -72,8 +72,6 @@ struct TileGrid {
   }
 };
 
-constexpr int kFewGroups = 64;  // which a walk passes in two rounds
-
 // A whole warp walks the counts, 32 groups at a time, so no kernel has to prepare offsets. It only goes forward.
 class TileWalk {
  public:

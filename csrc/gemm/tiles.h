@@ -8,6 +8,8 @@ namespace ex {
 // Every tile multiplies this many weight rows: as many columns, or half as many if they are gated.
 constexpr int kTileWeightRows = 128;
 
+constexpr int kFewGroups = 64;  // which a warp that walks their counts passes in two rounds
+
 // gemv/. A tile has 16 weight rows. A warp's step has some parts, which each take 64 bytes from every row.
 constexpr int kGemvRows = 8, kGemvWeightRows = 16, kGemvMaxParts = 4;
 
@@ -29,10 +31,8 @@ struct TallTile {
   static constexpr bool kSplitsK = false;
 };
 
-// TallTile's place on Turing for [N][K] weights: twice the K in its only stage (mma/whole_lines.cuh).
-struct WholeLineTile : TallTile {
-  static constexpr int kTileK = 64, kRegisterStages = 1;
-};
+// mma/pair.cuh: two tall tiles in a block, whose results both pass through shared memory.
+constexpr int kPairSharedBytes = 2 * TallTile::kTileRows * kTileWeightRows * 2;
 
 constexpr bool mma_copies_async(int tier) { return tier >= 80; }
 

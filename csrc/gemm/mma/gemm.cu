@@ -1,6 +1,6 @@
 // The launches of the mma.sync GEMM.
 #include "formats/dispatch.cuh"
-#include "gemm/mma/kernel.cuh"
+#include "gemm/mma/pair.cuh"
 
 namespace ex {
 namespace {
@@ -13,13 +13,12 @@ void launch_tiles(const GemmParams& p, const GemmPlan& plan, const Stream& strea
                 "a block must fit sm_86, and all of an SM's blocks a T4");
   launch(gemm_mma_kernel<Mma, Shape, F, kNMajor>,
          {dim3(plan.blocks / plan.splits, plan.splits), dim3(Gemm::kThreads), plan.shared_bytes}, stream, p,
-         column_tiles(problem_of(p)), PassOffsets(p.projection));
+         column_tiles(problem_of(p)));
 }
 
 template <typename Mma, bool kNMajor>
 void launch_plain(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
-  using Tall = std::conditional_t<Mma::kTier == 75 && !kNMajor, WholeLineTile, TallTile>;
-  if (plan.tile_rows == Tall::kTileRows) return launch_tiles<Mma, Tall, Plain, kNMajor>(p, plan, stream);
+  if (plan.tile_rows == TallTile::kTileRows) return launch_tiles<Mma, TallTile, Plain, kNMajor>(p, plan, stream);
   launch_tiles<Mma, ShortTile, Plain, kNMajor>(p, plan, stream);
 }
 
@@ -37,6 +36,11 @@ void mma_gemm(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
       throw std::logic_error("after Volta, packed weights are the direct kernel's");
     }
   });
+}
+
+void mma_pair_gemm(const GemmParams& p, const GemmPlan& plan, const Stream& stream) {
+  launch(gemm_pair_kernel, {dim3(plan.blocks), dim3(PairedGemm::kThreads, 2), plan.shared_bytes}, stream, p,
+         ceil_div(column_tiles(problem_of(p)), 2), PassOffsets(p.projection));
 }
 
 }  // namespace ex

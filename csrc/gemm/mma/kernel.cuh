@@ -6,12 +6,11 @@
 //                  read; multiply.
 //   without        store this step's registers to shared memory; load the next step's into them; barrier; multiply.
 //                  With a single stage, another barrier comes first.
-//   whole lines    barrier; store this step's registers; barrier; multiply, with the next step's loads in between.
 #pragma once
 
 #include "activation/overflow.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/mma/whole_lines.cuh"
+#include "gemm/mma/operands.cuh"
 #include "tile/mma.cuh"
 
 namespace ex {
@@ -31,12 +30,13 @@ struct MmaGemm {
   static constexpr bool kCopiesAsync = mma_copies_async(Mma::kTier), kSplitsK = Shape::kSplitsK;
   static constexpr int kSharedBytes = kStages * kStageBytes;
   static_assert(kSharedBytes >= Shape::kTileRows * kTileWeightRows * 2, "the epilogue reuses the stages");
+  static_assert(!F::kPacked || kTileK == 32, "a step of packed weights has one scale");
   static_assert(kColumnBlocks % 2 == 0, "a warp needs the gate and the up block of its columns");
 
   using Activations = KMajorSource<Shape::kTileRows, kTileK, kThreads>;
   using Weights =
       std::conditional_t<kNMajor, NMajorSource<kTileK, kThreads>, KMajorSource<kTileWeightRows, kTileK, kThreads>>;
-  using WeightCopy = std::conditional_t<F::kPacked, PackedCopy<T, F, kTileK>, OperandCopy<Weights>>;
+  using WeightCopy = std::conditional_t<F::kPacked, PackedCopy<T, F>, OperandCopy<Weights>>;
   using Accumulators = float[kRowBlocks][kColumnBlocks][8];
 
   // Made in the kernel, so that most of the walk's divisions are by constants.
@@ -56,9 +56,9 @@ struct MmaGemm {
     }
   }
 
-  // A ragged tile multiplies only its first kActive blocks of rows. after(k) follows the products of each 16 k.
-  template <int kActive, typename After>
-  static EX_DEVICE void multiply_stage(Accumulators& acc, uint32_t stage, After after) {
+  // A ragged tile multiplies only its first kActive blocks of rows.
+  template <int kActive>
+  static EX_DEVICE void multiply_stage(Accumulators& acc, uint32_t stage) {
 #pragma unroll
     for (int k = 0; k < kTileK; k += 16) {
       typename Mma::A a[kActive];
@@ -70,27 +70,7 @@ struct MmaGemm {
 #pragma unroll
         for (int m = 0; m < kActive; ++m) Mma::step(acc[m][n], a[m], b);
       }
-      after(k);
     }
-  }
-
-  static EX_DEVICE void multiply_whole_lines(const GemmParams& p, const PassOffsets& offsets, const GemmTile& tile,
-                                             uint32_t stage, Accumulators& acc) {
-    with_count<kRowBlocks>(ceil_div(tile.rows, kRowStep), [&](auto active) {
-      int steps = ceil_div(p.projection.size_k, kTileK);
-      WholeLineCopy<2 * active()> copy(p, offsets, tile, steps);
-#pragma unroll 1
-      do {
-        __syncthreads();
-        copy.deposit(stage, stage + kRowTileBytes);
-        const bool goes_on = --steps > 0;
-        __syncthreads();
-        multiply_stage<active()>(acc, stage, [&](int k) {
-          if (k == 0) copy.fetch_weights(goes_on);
-          if (k == 16) copy.fetch_rows(goes_on);
-        });
-      } while (steps > 0);
-    });
   }
 
   static EX_DEVICE void multiply(const GemmParams& p, const GemmTile& tile, uint32_t shared, Accumulators& acc) {
@@ -119,7 +99,7 @@ struct MmaGemm {
         ptx::wait_for_copies<kStages - 2>();
         __syncthreads();
         start_copies(k + kAhead);
-        with_count<kRowBlocks>(row_blocks, [&](auto active) { multiply_stage<active()>(acc, stage(k), [](int) {}); });
+        with_count<kRowBlocks>(row_blocks, [&](auto active) { multiply_stage<active()>(acc, stage(k)); });
       }
       ptx::wait_for_copies<0>();
     } else {
@@ -138,7 +118,7 @@ struct MmaGemm {
             if constexpr (!F::kPacked) w.clear_tail(projection, k, stage(k) + kRowTileBytes);
           }
           __syncthreads();
-          multiply_stage<active()>(acc, stage(k), [](int) {});
+          multiply_stage<active()>(acc, stage(k));
         }
       });
     }
@@ -243,12 +223,21 @@ struct MmaGemm {
       for (int i = 0; i < kBatch; ++i) store_chunk(p, targets[i], tile.column_tile * kColumns + chunk * 8, chunks[i]);
     }
   }
+
+  static EX_DEVICE void finish(const GemmParams& p, const GemmTile& tile, uint32_t shared, Accumulators& acc) {
+    if (F::kHasGlobalScales || p.projection.bias.data) scale_and_add_bias(p.projection, tile, acc);
+    if (kSplitsK && gridDim.y > 1) return store_partial(p, tile, acc);
+    if constexpr (kNMajor) {
+      store<Finish::kRowScale>(p, tile, shared, acc);
+    } else {
+      with_finish(p.projection, [&](auto kind) { store<kind()>(p, tile, shared, acc); });
+    }
+  }
 };
 
 template <typename Mma, typename Shape, typename F, bool kNMajor>
 __global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
-    gemm_mma_kernel(const __grid_constant__ GemmParams p, const int column_tiles,
-                    const __grid_constant__ PassOffsets offsets) {
+    gemm_mma_kernel(const __grid_constant__ GemmParams p, const int column_tiles) {
   if constexpr (builds_tier(Mma::kTier) && (kNMajor || EX_TIER != 90)) {
     using Gemm = MmaGemm<Mma, Shape, F, kNMajor>;
     extern __shared__ __align__(128) uint8_t stages[];
@@ -258,20 +247,8 @@ __global__ void __launch_bounds__(128, Shape::kBlocksPerSm)
     ptx::begin_kernel();  // a dense GEMM's tile is found ahead of this, and each block has one
     typename Gemm::Accumulators acc = {};
     const ParkedTile parked(tile);
-    if constexpr (std::is_same_v<Shape, WholeLineTile>) {
-      Gemm::multiply_whole_lines(p, offsets, tile, ptx::shared_address(stages), acc);
-    } else {
-      Gemm::multiply(p, tile, ptx::shared_address(stages), acc);
-    }
-    tile = parked.tile();
-    if (F::kHasGlobalScales || p.projection.bias.data) Gemm::scale_and_add_bias(p.projection, tile, acc);
-    if (Gemm::kSplitsK && gridDim.y > 1) return Gemm::store_partial(p, tile, acc);
-    if constexpr (kNMajor) {
-      Gemm::template store<Finish::kRowScale>(p, tile, ptx::shared_address(stages), acc);
-    } else {
-      with_finish(p.projection,
-                  [&](auto finish) { Gemm::template store<finish()>(p, tile, ptx::shared_address(stages), acc); });
-    }
+    Gemm::multiply(p, tile, ptx::shared_address(stages), acc);
+    Gemm::finish(p, parked.tile(), ptx::shared_address(stages), acc);
   } else {
     __trap();
   }

@@ -134,15 +134,15 @@ struct OperandCopy {
 
 // Packed weights, on Volta: each thread fetches one row's codes, and unpacks them as it deposits. Past K they read as
 // zeros. A row past the edge borrows the last row, which saves predicates.
-template <typename T, typename F, int kTileK>
+template <typename T, typename F>
 struct PackedCopy {
-  static constexpr int kSlices = kTileK / 32, kRuns = 32 / F::kRunK;  // a slice of 32 k has one scale
+  static constexpr int kTileK = 32, kRuns = kTileK / F::kRunK;
 
   const uint16_t* codes;
   int64_t first_scale;
-  uint4 staged[kSlices][kRuns];
-  typename F::ScaleBits scales[kSlices];
-  uint32_t zeros[kSlices];
+  uint4 staged[kRuns];
+  typename F::ScaleBits scale;
+  uint32_t zero;
 
   static EX_DEVICE PackedCopy weights(const Projection& projection, const GemmTile& tile) {
     const WeightRow own(projection, tile.column_tile, threadIdx.x);
@@ -153,34 +153,26 @@ struct PackedCopy {
             (column + (own.up ? projection.columns : 0))};
   }
 
-  EX_DEVICE void fetch(const Projection& projection, unsigned first) {
+  EX_DEVICE void fetch(const Projection& projection, unsigned k) {
     const Scaling& scaling = projection.scaling;
+    const bool within = k < projection.size_k;
+    const uint64_t index = first_scale + uint64_t{k >> F::group_shift(scaling)} * static_cast<unsigned>(scaling.pitch);
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const unsigned k = first + 32 * slice;
-      const bool within = k < projection.size_k;
-      const uint64_t index =
-          first_scale + uint64_t{k >> F::group_shift(scaling)} * static_cast<unsigned>(scaling.pitch);
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        staged[slice][run] = ptx::load_streaming(codes + first / F::kPairs + 8 * (slice * kRuns + run), within);
-      }
-      scales[slice] = within ? static_cast<const typename F::ScaleBits*>(scaling.scales)[index] : 0;
-      zeros[slice] = F::kHasZeros && within && scaling.zeros ? scaling.zeros[index] : F::kDefaultZero;
-    }
+    for (int run = 0; run < kRuns; ++run) staged[run] = ptx::load_streaming(codes + k / F::kPairs + 8 * run, within);
+    scale = within ? static_cast<const typename F::ScaleBits*>(scaling.scales)[index] : 0;
+    zero = F::kHasZeros && within && scaling.zeros ? scaling.zeros[index] : F::kDefaultZero;
     constexpr int kAhead = 8 * F::kRunK;  // a step is too few bytes to keep memory busy
-    if (first + kAhead < projection.size_k) ptx::prefetch_l2(codes + (first + kAhead) / F::kPairs);
+    if (k + kAhead < projection.size_k) ptx::prefetch_l2(codes + (k + kAhead) / F::kPairs);
   }
 
   EX_DEVICE void deposit(uint32_t tile) const {
 #pragma unroll
-    for (int i = 0; i < kSlices * kRuns; ++i) {
-      const int slice = i / kRuns;
+    for (int run = 0; run < kRuns; ++run) {
       uint4 chunks[F::kPairs];
-      unpack_run(typename F::template Unpacker<T>(scales[slice], zeros[slice]), staged[slice][i % kRuns], chunks);
+      unpack_run(typename F::template Unpacker<T>(scale, zero), staged[run], chunks);
 #pragma unroll
       for (int j = 0; j < F::kPairs; ++j) {
-        ptx::store_shared(SharedTile<kTileK>{tile}.chunk(threadIdx.x, F::kPairs * i + j), chunks[j]);
+        ptx::store_shared(SharedTile<kTileK>{tile}.chunk(threadIdx.x, F::kPairs * run + j), chunks[j]);
       }
     }
   }

@@ -66,7 +66,8 @@ GemmPlan plan_sm90_groups(const GemmProblem& p, const Device& device) {
   plan.streams_weights = streams_weights(p, device);
   const int64_t group_bytes = int64_t{p.columns} * p.size_k * (p.gated ? 4 : 2);
   if (gathers_tall_groups(p) && group_bytes <= device.l2_bytes / 3) plan.band = 1;
-  if (p.gathered && p.rows >= 2 * p.groups) {  // so that most groups have rows
+  // The producer guesses its first tile as if every group had one tile of rows, and no block a partner.
+  if (p.gathered && p.rows >= 2 * p.groups && plan.cluster == 1) {
     const int64_t bits = int64_t{4} << 23, rows = plan.blocks * tiles_of_block(p) * kTileWeightRows;
     plan.prefetch_k = std::min<int64_t>(p.size_k, bits / rows / info_of(p.format).bits);
   }

@@ -181,6 +181,14 @@ def test_groups_in_each_tile_shape(make, mean):
     assert_grouped(make, torch.float16, [mean // 2, 0, 2 * mean + 1, mean], 136, 456, spare_rows=3, scatter=True)
 
 
+@pytest.mark.parametrize("k", [8, 64, 128, pytest.param(200, marks=pytest.mark.sanitize)])
+@pytest.mark.parametrize("columns", [1016, 1032])
+def test_pairs_of_tiles_with_each_count_of_rows(cuda, columns, k):
+    """On Turing. An odd count of tiles leaves the last pair with an empty one."""
+    counts = [1, 32, 33, 0, 64, 65, 96, 97, 128, 129, 300]
+    assert_grouped(Maker(cuda), torch.float16, counts, columns, k, spare_rows=3, scatter=True)
+
+
 @pytest.mark.parametrize("scatter", [False, True])
 @pytest.mark.parametrize("spare_rows", [0, 1, 500])
 @pytest.mark.parametrize("counts", [[5], [0, 0], [0, 0, 17, 0], [130, 1, 0, 64, 257]], ids=str)

@@ -37,7 +37,7 @@ def test_every_plan_fits_its_card(card, format, rows, columns, runs, groups, var
     assert min(plan["blocks"], plan["stages"], plan["splits"]) >= 1
     assert plan["blocks"] % plan["cluster"] == 0
     assert 0 < plan["columns"] <= columns
-    assert card == "H100" or plan["kernel"] in ("gemv", "mma", "direct")
+    assert card == "H100" or plan["kernel"] in ("gemv", "mma", "mma pair", "direct")
     if plan["kernel"] == "sm90 split":
         assert plan["splits"] <= 8
         assert plan["blocks"] // plan["splits"] * plan["tile_rows"] * plan["tile_columns"] >= rows * plan["columns"]
@@ -88,6 +88,15 @@ def test_packed_weights_skip_shared_memory_and_leave_a_t4_two_blocks(format):
         assert 2 * plan["shared_bytes"] <= CARDS["T4"][1] * 1024
         kernel = plan_of("V100", format, 128 * mean, 768, 2048, groups=128)["kernel"]
         assert kernel == ("direct" if mean <= 16 else "mma")
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "kernel"),
+    [(4096, 2048, "mma pair"), (4096, 1152, "mma pair"), (4096, 384, "mma"), (256, 2048, "mma")],
+)
+def test_a_t4_pairs_tiles_that_fill_its_sms_and_leave_few_empty(rows, columns, kernel):
+    assert plan_of("T4", "plain", rows, columns, 2048)["kernel"] == kernel
+    assert plan_of("V100", "plain", rows, columns, 2048)["kernel"] == "mma"
 
 
 def test_hoppers_blocks_gather_only_tall_groups_in_pairs():

@@ -85,6 +85,14 @@ def test_everything_at_once(device, matrix_dtype, tokens, interleaved):
     assert_matches(arguments, interleaved, **biases, **CLAMPED)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_everything_at_once_in_many_tall_tiles(cuda, interleaved):
+    """Turing multiplies them in pairs. The last pair has a ragged tile and an empty one."""
+    arguments, biases = random_layer(Maker(cuda), 400, 1064, 536)
+    assert_matches(arguments, interleaved, **biases, **CLAMPED)
+
+
 @each_path
 def test_a_bias_counts_once_for_each_slot_that_is_here(make, tokens):
     arguments, biases = random_layer(make, tokens)
