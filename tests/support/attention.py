@@ -9,6 +9,9 @@ from support.judge import assert_rows_close
 from support.memory import WILD_INTEGER
 
 E4M3 = torch.float8_e4m3fn
+# With 64 queries a sequence, this asks for Turing's tall tile, which has a main loop of its own. The bound counts only
+# as far as the keys' memory reaches, so packed keys get spare rows.
+TALL = {"heads": 32, "kv_heads": 2, "head_size": 128, "bound": 60000, "spare_keys": 60000}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Problem:
     sinks: bool = False
     bound: int = 0  # a loose max_seq_len, max_seqlen_q and max_seqlen_k
     margin: int = 0  # rows of no sequence, before and after those of a prefill
+    spare_keys: int = 0  # more such rows after packed keys
     token_major: bool = False  # the cache is a view of [blocks, block_size, Hkv, D]
     index: torch.dtype = torch.int32
 
@@ -80,7 +84,7 @@ class Instance:
         none = torch.arange(0)
         rows = torch.cat([none, *(start + j for start, j in zip(self.cu_k, seen, strict=False))]).to(device)
         if p.page is None:
-            key, value = (self.make.output(*like.shape) for like in (self.key, self.value))
+            key, value = (self.make.output(len(t) + p.spare_keys, *t.shape[1:]) for t in (self.key, self.value))
             key[rows], value[rows] = self.key[rows], self.value[rows]
             return key, value, None
 

@@ -95,26 +95,35 @@ class OnlineSoftmax {
   // Replaces the scores by their weights. Call rescale before these are added to the output.
   template <int kBlocks>
   EX_DEVICE void weigh(float (&scores)[kBlocks][8], const Scoring& scoring) {
-    // Two chains for each row, because one warp has few others to hide its latency.
-    float peak[2][2] = {}, sum[2][2] = {}, factor[2];
-    for_each_accumulator(scores, [&](int r, int column, float score) {
-      peak[r][column % 2] = column < 2 ? score : fmaxf(peak[r][column % 2], score);
-    });
+    float peak[2], factor[2];
+    find_peaks(scores, peak);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float top = Mma::across_row(fmaxf(peak[r][0], peak[r][1]), [](float a, float b) { return fmaxf(a, b); });
+      const float top = Mma::across_row(peak[r], [](float a, float b) { return fmaxf(a, b); });
       factor[r] = fabsf(top) > scoring.huge ? scoring.exact_factor : scoring.factor;
       const float highest = factor[r] * top;
       const float reference = highest > reference_[r] + kSlack ? highest : reference_[r];
       decay_[r] = ptx::exp2_approx(reference_[r] - reference);
       reference_[r] = reference;
     }
-    for_each_accumulator(scores, [&](int r, int column, float& score) {
-      score = ptx::exp2_approx(fmaf(score, factor[r], -reference_[r]));
-      sum[r][column % 2] = column < 2 ? score : sum[r][column % 2] + score;
-    });
-#pragma unroll
-    for (int r = 0; r < 2; ++r) sum_[r] = fmaf(sum_[r], decay_[r], sum[r][0] + sum[r][1]);
+    exponentiate(scores, factor);
+  }
+
+  // Unless this holds in some lane, weigh would keep the references, and weigh_unmoved does the same without shuffles.
+  template <int kBlocks>
+  EX_DEVICE bool may_move(float (&scores)[kBlocks][8], const Scoring& scoring) const {
+    float peak[2];
+    find_peaks(scores, peak);
+    const auto moves = [&](int r) {
+      return (scoring.factor * peak[r] > reference_[r] + kSlack) | (fabsf(reference_[r]) > kHugeReference);
+    };
+    return moves(0) | moves(1);
+  }
+
+  template <int kBlocks>
+  EX_DEVICE void weigh_unmoved(float (&scores)[kBlocks][8], const Scoring& scoring) {
+    decay_[0] = decay_[1] = 1;
+    exponentiate(scores, {scoring.factor, scoring.factor});
   }
 
   template <int kBlocks>
@@ -131,6 +140,29 @@ class OnlineSoftmax {
   // The reference follows the maximum only when that has grown by this much. Weights then reach 16, which costs no
   // precision, and most tiles leave the output alone: a decay is 1 or below 1/16.
   static constexpr float kSlack = 4;
+  static constexpr float kHugeReference = 0x1p25f;  // below any that came from a score past Scoring::huge
+
+  // This lane's. Two chains for each row, here and below, because one warp has few others to hide its latency.
+  template <int kBlocks>
+  static EX_DEVICE void find_peaks(float (&scores)[kBlocks][8], float (&peak)[2]) {
+    float chains[2][2] = {};
+    for_each_accumulator(scores, [&](int r, int column, float score) {
+      chains[r][column % 2] = column < 2 ? score : fmaxf(chains[r][column % 2], score);
+    });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) peak[r] = fmaxf(chains[r][0], chains[r][1]);
+  }
+
+  template <int kBlocks>
+  EX_DEVICE void exponentiate(float (&scores)[kBlocks][8], const float (&factor)[2]) {
+    float sum[2][2] = {};
+    for_each_accumulator(scores, [&](int r, int column, float& score) {
+      score = ptx::exp2_approx(fmaf(score, factor[r], -reference_[r]));
+      sum[r][column % 2] = column < 2 ? score : sum[r][column % 2] + score;
+    });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) sum_[r] = fmaf(sum_[r], decay_[r], sum[r][0] + sum[r][1]);
+  }
 
   float reference_[2] = {kNoReference, kNoReference};
   float sum_[2] = {0, 0};  // this lane's share

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import Maker, matrix_dtypes
-from support.attention import Instance, Problem, solve_and_check
+from support.attention import TALL, Instance, Problem, solve_and_check
 
 FORMS = {
     "decode": Problem(keys=(1, 0, 63, 64, 65, 300, 1100)),
@@ -75,9 +75,26 @@ def test_features(make, form, feature):
 
 @pytest.mark.parametrize("form", ["packed", "paged"])
 @pytest.mark.parametrize("feature", FEATURES)
-def test_features_of_prefill_at_head_size_128(cuda, form, feature):
-    """Turing has a main loop for that size alone."""
-    solve_and_check(Maker(cuda), replace(FORMS[form], head_size=128, **FEATURES[feature]))
+@pytest.mark.parametrize("shape", [{"head_size": 128}, TALL], ids=["short", "tall"])
+def test_features_of_prefill_at_head_size_128(cuda, form, feature, shape):
+    solve_and_check(Maker(cuda), replace(FORMS[form], **shape | FEATURES[feature]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param({"page": None}, marks=pytest.mark.sanitize),
+        pytest.param({"page": 5, "head_size": 96, "value_size": 72, "lse": True}, marks=pytest.mark.sanitize),
+        pytest.param({"cache_scales": (0.013, 0.021)}, marks=pytest.mark.sanitize),
+        {"causal": False, "window_left": 70, "window_right": 9},
+        {"queries": (64,), "keys": (9000,), "scale": 1.0},
+        {"queries": (300, 1), "keys": (300, 9000), "margin": 5},
+        {"queries": (700,), "keys": (33,)},
+    ],
+    ids=["packed", "padded", "8-bit", "windows", "split", "uneven", "rows-without-keys"],
+)
+def test_tall_tiles(cuda, change):
+    solve_and_check(Maker(cuda), replace(Problem(queries=(131, 3), keys=(200, 3), **TALL), **change))
 
 
 @pytest.mark.parametrize("form", ["packed", "paged", "chunk"])

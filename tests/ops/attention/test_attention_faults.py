@@ -8,7 +8,7 @@ import torch
 
 import ex_kernels
 from support import Guarded, Maker, assert_same_bits, tier
-from support.attention import Instance, Problem
+from support.attention import TALL, Instance, Problem
 from support.case import tensors_of
 from support.memory import WILD_INTEGER
 from support.process import run_python
@@ -17,6 +17,7 @@ FORMS = {
     "decode": Problem(keys=(70, 1500, 9)),
     "packed": Problem(queries=(70, 140, 9), keys=(70, 200, 9), page=None),
     "paged": Problem(queries=(70, 140, 9), keys=(70, 200, 9)),
+    "tall": Problem(queries=(70, 140, 9), keys=(70, 200, 9), page=None, **TALL),
     "chunk": Problem(queries=(2, 4, 3), keys=(70, 1500, 9)),
 }
 

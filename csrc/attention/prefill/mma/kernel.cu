@@ -3,7 +3,7 @@
 // There is one buffer for keys and one for values, and every thread loads (common/key_loop.cuh). Schedule, for a tile:
 //   wait for the keys; __syncthreads; start the values' load; multiply by the keys;
 //   wait for the values; __syncthreads; start the next keys' load; softmax; multiply by the values.
-// At head size 128 Turing has another (staggered_loop.cuh).
+// At head size 128 Turing also has a tall tile for long prompts, with another schedule (staggered_loop.cuh).
 #include "attention/common/heads.cuh"
 #include "attention/common/key_loop.cuh"
 #include "attention/common/partial.cuh"
@@ -17,7 +17,7 @@ struct Tiling {
   int held_blocks;
 };
 
-constexpr Tiling tiling_for(int tier, int key_size) {
+constexpr Tiling tiling_for(int tier, int key_size, bool tall) {
   if (tier == 70) {
     if (key_size == 64) return {4, 32, 64, 2, 0};
     if (key_size == 128) return {4, 32, 32, 2, 0};
@@ -27,7 +27,7 @@ constexpr Tiling tiling_for(int tier, int key_size) {
   }
   if (tier == 75) {
     if (key_size == 64) return {4, 32, 64, 2, 8};
-    if (key_size == 128) return {8, 32, 32, 1, 4};
+    if (key_size == 128) return tall ? Tiling{8, 32, 32, 1, 4} : Tiling{8, 16, 64, 1, 8};
     if (key_size == 192) return {4, 16, 64, 1, 0};
     if (key_size == 256) return {4, 16, 32, 1, 0};
     return {2, 16, 16, 1, 0};
@@ -39,11 +39,11 @@ constexpr Tiling tiling_for(int tier, int key_size) {
   return {4, 16, 16, 1, 0};
 }
 
-template <typename MmaType, typename Heads>
+template <typename MmaType, typename Heads, bool kTall = false>
 struct PrefillShape {
   using Mma = MmaType;
   using Cache = typename Heads::Cache;
-  static constexpr Tiling kTiling = tiling_for(Mma::kTier, Heads::kKeySize);
+  static constexpr Tiling kTiling = tiling_for(Mma::kTier, Heads::kKeySize, kTall);
   static constexpr int kSlices = ceil_div(Heads::kValueSize, 256);
   static constexpr int kKeySize = Heads::kKeySize / kSlices, kValueSize = Heads::kValueSize / kSlices;
   static constexpr int kSharingWarps = kTiling.warps, kBlocksPerSm = kTiling.blocks_per_sm;
@@ -131,10 +131,25 @@ void launch_prefill(const Params& params, const Stream& stream, const Allocate& 
   finish_prefill(params, list, stream);
 }
 
+// A sequence's last tall tile multiplies its empty rows too, and few tiles of keys for each SM divide unevenly.
+bool repays_tall_tiles(const Params& params, int tile_rows, const Device& device) {
+  constexpr double kLeastTilesOfSequence = 4, kLeastKeysOfSm = 3072;
+  const double tiles = static_cast<double>(params.total_queries) * params.group.value / tile_rows;
+  return tiles >= kLeastTilesOfSequence * params.sequences &&
+         tiles * params.kv_heads * most_visible_keys(params) >= kLeastKeysOfSm * device.sm_count;
+}
+
 void run_prefill_mma(const Params& params, const Stream& stream, const Allocate& allocate) {
   dispatch_mma(stream.device, params.dtype, [&](auto mma) {
     dispatch_prefill_heads(params, [&](auto heads) {
-      launch_prefill<PrefillShape<decltype(mma), decltype(heads)>>(params, stream, allocate);
+      using Mma = decltype(mma);
+      using Heads = decltype(heads);
+      if constexpr (Mma::kTier == 75 && Heads::kKeySize == 128) {
+        using Tall = PrefillShape<Mma, Heads, /*kTall=*/true>;
+        if (repays_tall_tiles(params, Tall::kRows, stream.device))
+          return launch_prefill<Tall>(params, stream, allocate);
+      }
+      launch_prefill<PrefillShape<Mma, Heads>>(params, stream, allocate);
     });
   });
 }
