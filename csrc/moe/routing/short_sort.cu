@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kBlockSlots = 1024;  // and the most experts
 constexpr int kMostBlocks = 8;
+// One SM is slow at so many scattered stores. So this many blocks do the same work, and each stores a share.
+constexpr int kTwins = 4;
 
 // Of one expert, a byte for each warp of the block.
 struct alignas(16) WarpCounts {
@@ -68,12 +70,13 @@ __global__ void __launch_bounds__(kBlockSlots) short_sort_kernel(const SortParam
   const int total = totals[lane_index()], reach = warp_inclusive_sum(total);
   const int first_row = shuffle(reach - total, expert / 32), placed = shuffle(reach, 31);
   const int warp_start = shuffle(reach - total, thread / 32);
-  if (expert >= 0) {
+  if (expert >= 0 && thread / 32 % kTwins == blockIdx.y) {
     const int row = first_row + starts[expert] + warp_counts[expert].below(thread / 32) + rank;
     static_cast<int*>(p.sorted_slots.data)[row] = slot;
     p.sorted_tokens[row] = token;
     p.sorted_weights[row] = weight;
   }
+  if (blockIdx.y > 0) return;
   if (blockIdx.x == 0 && thread < p.experts) p.sizes[thread] = size, p.starts[thread] = warp_start + end - size;
   if (slot == 0) *p.tile_counters = {}, p.starts[p.experts] = placed;
   if (slot >= p.slots) return;
@@ -86,7 +89,8 @@ __global__ void __launch_bounds__(kBlockSlots) short_sort_kernel(const SortParam
 void sort_layer_slots(const SortParams& p, const Stream& stream) {
   if (p.slots > kMostBlocks * kBlockSlots || p.experts > kBlockSlots) return sort_slots(p, stream);
   launch(p.ids.wide ? short_sort_kernel<int64_t> : short_sort_kernel<int32_t>,
-         {dim3(ceil_div(p.slots, kBlockSlots)), dim3(kBlockSlots), p.experts * int{sizeof(WarpCounts)}}, stream, p);
+         {dim3(ceil_div(p.slots, kBlockSlots), kTwins), dim3(kBlockSlots), p.experts * int{sizeof(WarpCounts)}}, stream,
+         p);
 }
 
 }  // namespace ex
