@@ -22,6 +22,15 @@ MODEL = {
     "pad_token_id": None, "bos_token_id": None, "eos_token_id": None,
 }  # fmt: skip
 FAMILIES = {"qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 32}, "gpt_oss": {"num_local_experts": 4}}
+WEIGHTS = {
+    "symmetric": ("int4", {"group_size": 32}),
+    "zero_points": ("int4", {"group_size": 32, "symmetric": False}),
+    "int8_symmetric": ("int8", {"group_size": 32}),
+    "int8_zero_points": ("int8", {"group_size": 32, "symmetric": False}),
+    "fp8": ("fp8", {"group_size": 32}),
+    "mxfp4": ("mxfp4", {}),
+    "nvfp4": ("nvfp4", {}),
+}
 
 
 def record_interface(folder):
@@ -36,8 +45,8 @@ def record_interface(folder):
 
 
 def record_weights(folder):
-    for name, symmetric in (("symmetric", True), ("zero_points", False)):
-        weight = ex_kernels.quantize_int4(torch.randn(2, 8, 64).half(), 32, symmetric=symmetric)
+    for name, (format, options) in WEIGHTS.items():
+        weight = ex_kernels.quantize(torch.randn(2, 8, 64).half(), format, **options)
         torch.save(weight, folder / f"weight_{name}.pt")
         tensors = weight.state_dict("weight.") | {"values": weight.dequantize()}
         save_file(tensors, folder / f"weight_{name}.safetensors")

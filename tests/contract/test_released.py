@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ex_kernels import Int4Weight
+from ex_kernels import Int4Weight, QuantizedWeight
 from support import assert_same_bits
 
 RELEASED = Path(__file__).parent / "released"
@@ -59,13 +59,14 @@ def test_what_counts_as_a_break(now, breaks):
 @pytest.mark.parametrize("way", ["safetensors", "pickle", "weights_only"])
 def test_a_stored_weight_opens(path, way):
     stored = load_file(path)
+    kind = QuantizedWeight if any(key.startswith("weight.format_") for key in stored) else Int4Weight
     if way == "safetensors":
-        weight = Int4Weight.from_state_dict(stored, "weight.")
+        weight = kind.from_state_dict(stored, "weight.")
     elif way == "weights_only" and not hasattr(torch.serialization, "add_safe_globals"):
         pytest.skip("needs torch 2.4")
     else:
         weight = torch.load(path.with_suffix(".pt"), weights_only=way == "weights_only")
-    assert isinstance(weight, Int4Weight)
+    assert isinstance(weight, kind)
     assert_same_bits(weight.dequantize(), stored["values"])
     assert_same_bits([weight.codes, weight.scales], [stored["weight.codes"], stored["weight.scales"]])
     if "weight.zeros" in stored:
