@@ -53,7 +53,7 @@ GemmPlan plan_mma(const GemmProblem& p, const Device& device) {
   return plan;
 }
 
-// A pair is about a tenth faster, so it must neither leave SMs idle nor add an empty tile to a few.
+// A pair is about a tenth faster than two tiles on one SM. That does not repay an empty tile among a few.
 bool prefers_pairs(const GemmProblem& p, const Device& device) {
   if (device.tier != Tier::kSm75 || p.n_major || p.format != Format::kPlain) return false;
   const int columns = column_tiles(p);

@@ -10,7 +10,8 @@ from support.memory import WILD_INTEGER
 
 E4M3 = torch.float8_e4m3fn
 # With 64 queries a sequence, this asks for Turing's tall tile, which has a main loop of its own. The bound counts only
-# as far as the keys' memory reaches, so packed keys get spare rows.
+# as far as the keys' memory reaches, so packed keys get spare rows. A left window voids it: then it takes about a
+# thousand queries, or more heads.
 TALL = {"heads": 32, "kv_heads": 2, "head_size": 128, "bound": 60000, "spare_keys": 60000}
 
 

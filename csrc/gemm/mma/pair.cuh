@@ -168,6 +168,7 @@ __global__ void __launch_bounds__(2 * PairedGemm::kThreads, 1)
                      const __grid_constant__ PassOffsets offsets) {
 #if EX_TIER == 75
   extern __shared__ __align__(128) uint8_t stages[];
+  ptx::begin_kernel();
   GemmTile tile;
   if (!find_own_tile(p, PairedGemm::grid(column_pairs), tile)) return;
   tile.column_tile = 2 * tile.column_tile + threadIdx.y;

@@ -75,7 +75,7 @@ def test_features(make, form, feature):
 
 @pytest.mark.parametrize("form", ["packed", "paged"])
 @pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize("shape", [{"head_size": 128}, TALL], ids=["short", "tall"])
+@pytest.mark.parametrize("shape", [{"head_size": 128}, TALL | {"heads": 128, "kv_heads": 8}], ids=["short", "tall"])
 def test_features_of_prefill_at_head_size_128(cuda, form, feature, shape):
     solve_and_check(Maker(cuda), replace(FORMS[form], **shape | FEATURES[feature]))
 
@@ -86,7 +86,7 @@ def test_features_of_prefill_at_head_size_128(cuda, form, feature, shape):
         pytest.param({"page": None}, marks=pytest.mark.sanitize),
         pytest.param({"page": 5, "head_size": 96, "value_size": 72, "lse": True}, marks=pytest.mark.sanitize),
         pytest.param({"cache_scales": (0.013, 0.021)}, marks=pytest.mark.sanitize),
-        {"causal": False, "window_left": 70, "window_right": 9},
+        {"queries": (1100, 3), "keys": (1200, 3), "causal": False, "window_left": 70, "window_right": 9},
         {"queries": (64,), "keys": (9000,), "scale": 1.0},
         {"queries": (300, 1), "keys": (300, 9000), "margin": 5},
         {"queries": (700,), "keys": (33,)},
