@@ -8,6 +8,8 @@ namespace ex {
 #ifdef EX_PORTABLE
 EX_DEVICE uint4 load_past_l1(const uint4* source) { return *source; }
 EX_DEVICE void store_past_l1(uint4* target, uint4 value) { *target = value; }
+EX_DEVICE uint4 load_evict_first(const uint4* source) { return *source; }
+EX_DEVICE void store_evict_first(uint4* target, uint4 value) { *target = value; }
 
 template <typename T>
 EX_DEVICE void store_write_back(T* target, T value) {
@@ -16,6 +18,8 @@ EX_DEVICE void store_write_back(T* target, T value) {
 #else
 EX_DEVICE uint4 load_past_l1(const uint4* source) { return __ldcg(source); }
 EX_DEVICE void store_past_l1(uint4* target, uint4 value) { __stcg(target, value); }
+EX_DEVICE uint4 load_evict_first(const uint4* source) { return __ldcs(source); }
+EX_DEVICE void store_evict_first(uint4* target, uint4 value) { __stcs(target, value); }
 
 template <typename T>
 EX_DEVICE void store_write_back(T* target, T value) {

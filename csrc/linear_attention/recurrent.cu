@@ -88,6 +88,7 @@ template <typename T, int kLanesAcross>
 __global__ void __launch_bounds__(kMaxThreads, 3)
     delta_rule_recurrent(const EX_GRID_CONSTANT DeltaRuleParams p, int max_tokens, bool prefetches) {
   constexpr int kBlockColumns = kLanesAcross * kColumns;
+  constexpr bool kOutgrowsL2 = kLanesAcross == kWideLanes;  // those blocks are for large batches
   const int head = blockIdx.y, key_head = head / (p.value_heads / p.key_heads);
   const int row = threadIdx.x / kLanesAcross * kRows;
   const int column = blockIdx.x * kBlockColumns + threadIdx.x % kLanesAcross * kColumns;
@@ -116,8 +117,9 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   StateRow state[kRows];  // read and written once, so not through L1
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
+    const auto* const words = reinterpret_cast<const uint4*>(source + r * p.state.inner_stride);
     if (has_rows && has_columns)
-      state[r] = bit_cast<StateRow>(load_past_l1(reinterpret_cast<const uint4*>(source + r * p.state.inner_stride)));
+      state[r] = bit_cast<StateRow>(kOutgrowsL2 ? load_evict_first(words) : load_past_l1(words));
   }
 
 #pragma unroll 1
@@ -169,8 +171,8 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   float* const target = stored();
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (has_rows && has_columns)
-      store_past_l1(reinterpret_cast<uint4*>(target + r * p.state.inner_stride), bit_cast<uint4>(state[r]));
+    auto* const words = reinterpret_cast<uint4*>(target + r * p.state.inner_stride);
+    if (has_rows && has_columns) (kOutgrowsL2 ? store_evict_first : store_past_l1)(words, bit_cast<uint4>(state[r]));
   }
 }
 
