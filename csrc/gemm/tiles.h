@@ -74,7 +74,7 @@ constexpr int sm90_stage_bytes(Format format, int weight_rows, int rows) {
 }
 
 // sm90/split.cuh. Its accumulators pass through the stages' memory, in rows that are padded against bank conflicts.
-constexpr int kSplitTileRows[] = {8, 16, 32, 48, 64, 80, 96, 112, 128, 136, 160, 176, 192, 224, 256, 272};
+constexpr int kSplitTileRows[] = {8, 16, 32, 48, 64, 80, 96, 112, 128, 136, 144, 160, 176, 192, 224, 256, 272};
 constexpr int kSplitStagesOffset = 1024, kSplitRowFloats = kTileWeightRows + 4;
 constexpr int kMaxSplits = 8;  // the largest portable cluster
 

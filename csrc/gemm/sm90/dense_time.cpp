@@ -98,7 +98,7 @@ double persistent_ends_time(const GemmPlan& plan, double waves) {
 
 double persistent_time(const GemmProblem& p, const GemmPlan& plan, const Device& device) {
   constexpr double kMultiplyRow = 0.00259, kFetchRow = 0.0013, kUnpack = 1.21, kPackedRow = 0.0105;
-  constexpr double kUnalignedBoxes = 1.41, kWideMultiplyRow = 0.0025;
+  constexpr double kUnalignedBoxes = 1.41, kWideMultiplyRow = 0.0025, kFillRow = 0.0024;
   const bool flips = flips_roles(plan.kernel);
   const int rows = plan.tile_rows, weight_rows = tiles_of_block(p) * kTileWeightRows;
   const int64_t tiles = int64_t{ceil_div(flips ? p.columns : p.rows, rows)} *
@@ -111,9 +111,15 @@ double persistent_time(const GemmProblem& p, const GemmPlan& plan, const Device&
   const double step = p.format == Format::kPlain
                           ? std::max(multiply_row * rows, kFetchRow * (weight_rows + copied))
                           : std::max(kUnpack, kPackedRow * rows) * sm90_stage_k(p.format) / kPackedStepK;
+  // TMA is slow to fill the lines past the edge, and the last tile's block holds up one wave.
+  const int filled = -(flips ? p.rows : p.columns) & (kTileWeightRows - 1);
+  const double edge_step = p.format == Format::kPlain
+                               ? std::max(step, kFetchRow * (weight_rows - filled + copied) + kFillRow * filled)
+                               : step;
+  const double alone = steps * ((waves - 1) * step + edge_step);
   double x_rows = tiles * steps * own_rows, columns = tiles * steps * weight_rows;
   if (flips) std::swap(x_rows, columns);
-  return std::max(persistent_ends_time(plan, waves) + with_traffic(p, waves * steps * step, x_rows, columns),
+  return std::max(persistent_ends_time(plan, waves) + with_traffic(p, alone, x_rows, columns),
                   power_bound(p, tiles * steps / device.sm_count, rows, weight_rows + own_rows));
 }
 

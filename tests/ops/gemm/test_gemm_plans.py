@@ -108,6 +108,12 @@ def test_a_few_columns_past_a_whole_wave_get_their_own_launch():
     assert plan_of("H100", "int4", 64, 133 * 128, 8192)["columns"] == 132 * 128
 
 
+@pytest.mark.parametrize("n_major", [False, True])
+def test_a_single_wave_does_not_wait_for_a_tile_that_is_mostly_past_the_edge(n_major):
+    """Flipped tiles take 128 rows each, and TMA is slow to fill the missing ones."""
+    assert plan_of("H100", "plain", 7 * 128 + 4, 2048, 4096, n_major=n_major)["kernel"] == "sm90 split"
+
+
 def test_an_unknown_card_is_refused():
     with pytest.raises(ValueError, match=r"name 'T5', but needs one of V100, T4"):
         plan_of("T5", "int4", 1, 16, 32)
@@ -116,7 +122,7 @@ def test_an_unknown_card_is_refused():
 @functools.cache
 def smallest_problem_of_each_plan(format, n_major, traits):
     """(rows, columns, k) of whatever Hopper's estimate of time picks, so these tests follow a change in it."""
-    rows = [9, 16, 30, 47, 64, 79, 90, 111, 127, 135, 159, 175, 190, 223, 255, 271, 380, 700, 1030, 2050, 4090]
+    rows = [9, 16, 30, 47, 64, 79, 90, 111, 127, 135, 143, 159, 175, 190, 223, 255, 271, 380, 700, 1030, 2050, 4090]
     columns = [72, 200, 1016, 2040, 2888, 4104, 5448, 8440, 8584, 17_032, 34_056]
     found = {}
     for problem in sorted(itertools.product(rows, columns, (160, 544, 1568, 4128)), key=lambda p: p[0] * p[1] * p[2]):
