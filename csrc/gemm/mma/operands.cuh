@@ -136,7 +136,7 @@ struct OperandCopy {
 // zeros. A row past the edge borrows the last row, which saves predicates.
 template <typename T, typename F>
 struct PackedCopy {
-  static constexpr int kTileK = 32, kRuns = kTileK / F::kRunK;
+  static constexpr int kTileK = TallTile::kTileK, kRuns = kTileK / F::kRunK;
 
   const uint16_t* codes;
   int64_t first_scale;

@@ -108,15 +108,13 @@ double persistent_time(const GemmProblem& p, const GemmPlan& plan, const Device&
   const double own_rows = copied / plan.cluster;
 
   const double multiply_row = plan.kernel == GemmKernel::kSm90Wide ? kWideMultiplyRow : kMultiplyRow;
-  const double step = p.format == Format::kPlain
-                          ? std::max(multiply_row * rows, kFetchRow * (weight_rows + copied))
-                          : std::max(kUnpack, kPackedRow * rows) * sm90_stage_k(p.format) / kPackedStepK;
   // TMA is slow to fill the lines past the edge, and the last tile's block holds up one wave.
-  const int filled = -(flips ? p.rows : p.columns) & (kTileWeightRows - 1);
-  const double edge_step = p.format == Format::kPlain
-                               ? std::max(step, kFetchRow * (weight_rows - filled + copied) + kFillRow * filled)
-                               : step;
-  const double alone = steps * ((waves - 1) * step + edge_step);
+  const auto step = [&](int filled) {
+    if (p.format != Format::kPlain) return std::max(kUnpack, kPackedRow * rows) * sm90_stage_k(p.format) / kPackedStepK;
+    return std::max(multiply_row * rows, kFetchRow * (weight_rows - filled + copied) + kFillRow * filled);
+  };
+  const int lines = flips ? p.rows : p.columns;
+  const double alone = steps * ((waves - 1) * step(0) + step(round_up(int64_t{lines}, weight_rows) - lines));
   double x_rows = tiles * steps * own_rows, columns = tiles * steps * weight_rows;
   if (flips) std::swap(x_rows, columns);
   return std::max(persistent_ends_time(plan, waves) + with_traffic(p, alone, x_rows, columns),

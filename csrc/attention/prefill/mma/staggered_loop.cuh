@@ -30,7 +30,7 @@ struct QuarteredTile {
 template <typename Shape>
 class StaggeredKeyLoop : public KeyLoop<Shape> {
   using Base = KeyLoop<Shape>;
-  using Base::key_, Base::keys_, Base::values_, Base::params_, Base::work_;
+  using Base::key_, Base::keys_, Base::values_, Base::params_, Base::work_, Base::place_;
   using Layout = RowLayout<Shape::kKeys, Shape::kKeySize, Shape::kSharingWarps / 2>;
   static_assert(Shape::kSharingWarps == 8 && Shape::kRowBlocks == 2 && !Base::kAsync &&
                 Shape::kKeySize == Shape::kValueSize);
@@ -91,7 +91,6 @@ class StaggeredKeyLoop : public KeyLoop<Shape> {
   }
 
   Gather<Layout, /*kAsync=*/false, typename Shape::Cache, typename Shape::Mma::Element> gather_;
-  KeyPlace place_;
 };
 
 }  // namespace ex::attention
