@@ -41,7 +41,7 @@ def experts_of(model):
 
 
 @contextlib.contextmanager
-def _recorded_routings(model):
+def recorded_routings(model):
     """The ids and weights of each call of experts. A hook on them would have the model run its own layers."""
     routings = []
     run, route_and_run = Experts.run, Experts.route_and_run
@@ -106,7 +106,7 @@ def assert_logits_match(model, stock, cache="dynamic", narrow_stock=None):
 
     Given `narrow_stock`, on the CPU in the dtype of `model`, the error must be about as small as that one's.
     """
-    with _recorded_routings(model) as routings, recorded_ops() as calls:
+    with recorded_routings(model) as routings, recorded_ops() as calls:
         logits = logits_in_chunks(model, cache)
     if model.dtype == torch.float32:
         assert worst_error(logits, logits_in_chunks(stock, "dynamic")) < 2e-5
